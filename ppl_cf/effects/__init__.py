@@ -1,0 +1,1 @@
+"""Treatment effects from a table of covariates, a treatment and an outcome."""

@@ -1,0 +1,1 @@
+"""Figures, in matplotlib. Imported only when something is drawn."""

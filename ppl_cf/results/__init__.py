@@ -1,0 +1,1 @@
+"""Answers, their diagnostics and their export to ArviZ."""

@@ -1,0 +1,1 @@
+"""What a Pyro model says: its sites, parents, tables and hidden noise."""

@@ -1,0 +1,1 @@
+"""Counterfactuals from a graph and discrete data."""
