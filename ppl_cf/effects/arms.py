@@ -1,0 +1,120 @@
+"""The treatment's arms, and which two a contrast compares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_cf.effects import cells
+from ppl_cf.errors import DataError, QueryError, listing, suggestion
+
+MAX_ARMS, MIN_ROWS = 12, 5
+_CONTROLS = {
+    "0",
+    "-1",
+    "no",
+    "n",
+    "off",
+    "none",
+    "control",
+    "ctrl",
+    "placebo",
+    "sham",
+    "holdout",
+    "usual care",
+}
+_CONTROLS |= {"untreated", "not treated", "no treatment", "unexposed"}
+_TREATED = {"yes", "treated", "treatment", "treat", "exposed", "intervention"}
+
+
+@dataclass
+class Arms:
+    """The arms' labels. Where the labels say which arm is the control, it comes first."""
+
+    labels: list[Any]
+    has_control: bool
+
+    @classmethod
+    def of(cls, column: pd.Series, name: str) -> "Arms":
+        codes, spellings = cells.labels(column, name)
+        check_present(codes < 0, column, name)
+        keys, counts = list(spellings), np.bincount(codes)
+        if len(keys) == 1:
+            raise DataError(
+                f"The treatment {name!r} is {spellings[keys[0]]!r} in every row. An effect needs two arms."
+            )
+        if len(keys) > MAX_ARMS:
+            raise DataError(
+                f"The treatment {name!r} has {len(keys):,} different values, so it looks continuous. Only discrete "
+                f"treatments of up to {MAX_ARMS} arms are supported: group it first, for example with pandas.cut."
+            )
+        if counts.min() < MIN_ROWS:
+            raise DataError(
+                f"The treatment {name!r} is {spellings[keys[counts.argmin()]]!r} in only {counts.min()} of the rows, and "
+                f"an arm needs {MIN_ROWS}. Correct the label if it is a slip; else merge or remove that arm."
+            )
+        controls = [key for key in keys if key in _CONTROLS]
+        if not controls and len(keys) == 2:
+            controls = [key for key in keys if key not in _TREATED]
+        keys.sort(key=lambda key: controls != [key])
+        return cls([spellings[key] for key in keys], len(controls) == 1)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def encode(self, column: pd.Series, name: str) -> np.ndarray:
+        """Each row's arm, by number."""
+        codes, spellings = cells.labels(column, name)
+        check_present(codes < 0, column, name)
+        known = self._numbers()
+        for key, spelling in spellings.items():
+            if key not in known:
+                raise DataError(
+                    f"The treatment {name!r} has no arm {spelling!r}. {suggestion(spelling, self.labels)}"
+                )
+        return np.array([known[key] for key in spellings], dtype=int)[codes]
+
+    def contrast(self, treated: Any, control: Any) -> tuple[int, int]:
+        """The numbers of the treated and the control arm."""
+        first, second = self._number(treated), self._number(control)
+        if len(self) == 2 and first is None and (second is not None or self.has_control):
+            first = 1 - (second or 0)
+        if first is not None and second is None and (len(self) == 2 or self.has_control):
+            second = 1 - first if len(self) == 2 else 0
+        if first is None or second is None:
+            raise QueryError(
+                f"The arms are {listing(self.labels, MAX_ARMS)}: say which to compare, as in "
+                f"treated={self.labels[1]!r}, control={self.labels[0]!r}."
+            )
+        if first == second:
+            raise QueryError(f"treated and control are both {self.labels[first]!r}. Name two different arms.")
+        return first, second
+
+    def contrasts(self, treated: Any = None, control: Any = None) -> list[tuple[int, int]]:
+        """The contrast that is named, or else every pair."""
+        if treated is None and control is None:
+            return [(first, second) for second in range(len(self)) for first in range(second + 1, len(self))]
+        return [self.contrast(treated, control)]
+
+    def describe(self, contrast: tuple[int, int]) -> str:
+        return "{} vs {}".format(*(self.labels[arm] for arm in contrast))
+
+    def _numbers(self) -> dict[str, int]:
+        return {cells.label(label): number for number, label in enumerate(self.labels)}
+
+    def _number(self, label: Any) -> int | None:
+        number = self._numbers().get(cells.label(label))
+        if label is not None and number is None:
+            raise QueryError(f"There is no arm {label!r}. {suggestion(label, self.labels)}")
+        return None if label is None else number
+
+
+def check_present(missing: np.ndarray, column: pd.Series, name: str) -> None:
+    """Refuse a treatment or outcome with gaps, since dropping their rows can bias the effect."""
+    if missing.any():
+        raise DataError(
+            f"Column {name!r} is missing in {missing.sum():,} of {len(missing):,} rows, such as "
+            f"{listing(column.index[missing][:3].tolist())}. Every row needs a treatment and an outcome: fill them "
+            "in, or drop those rows if they are missing for reasons unrelated to the outcome."
+        )

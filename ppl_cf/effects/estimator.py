@@ -1,0 +1,66 @@
+"""What the treatment-effect estimators share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from threadpoolctl import threadpool_limits
+
+from ppl_cf.effects.table import Schema, Units
+from ppl_cf.errors import DataError, ModelError, QueryError
+from ppl_cf.isolation import isolated, resolve_seed
+
+
+class Estimator:
+    """Holds the training table once fitted, and reads other tables like it."""
+
+    schema_: Schema
+    units_: Units
+
+    def _schema(self) -> Schema:
+        if not hasattr(self, "schema_"):
+            raise ModelError(
+                f"This {type(self).__name__} is not fitted. Call fit(table, treatment=..., outcome=...) first."
+            )
+        return self.schema_
+
+    def _covariates(self, data: Any, nonempty: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The encoded rows of `data` and their novelty; for None, the training rows."""
+        schema = self._schema()
+        x, novelty = (
+            (self.units_.x, np.zeros(len(self.units_.y))) if data is None else schema.read_covariates(data)
+        )
+        if nonempty and not len(novelty):
+            raise DataError("The table has no rows to average over.")
+        return x, novelty
+
+    def _units(self, data: Any, treatment: Any, outcome: Any) -> tuple[Units, np.ndarray, pd.Index]:
+        """Rows with their treatment and outcome, their novelty and their index; for None, the training rows."""
+        schema = self._schema()
+        if data is not None:
+            return schema.read_units(data, treatment, outcome)
+        if treatment is not None or outcome is not None:
+            raise DataError("treatment= and outcome= describe the rows of X, so pass X too.")
+        return self.units_, np.zeros(len(self.units_.y)), pd.RangeIndex(len(self.units_.y))
+
+
+def check_weight(name: str, value: float) -> None:
+    """Refuse a penalty weight that is not a number from zero up."""
+    if not (isinstance(value, int | float | np.number) and 0 <= value < np.inf):
+        raise QueryError(f"{name} must be a finite number, zero or more; got {value!r}.")
+
+
+@contextmanager
+def fitting(seed: int | None) -> Iterator[np.random.Generator]:
+    """Seeded, isolated and on one thread: the matrices are small, and three thread pools would fight over them."""
+    seed = resolve_seed(seed)
+    with isolated(seed, torch.float32), torch.enable_grad(), threadpool_limits(1, "blas"):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield np.random.default_rng(seed)
+        finally:
+            torch.set_num_threads(threads)

@@ -1,0 +1,209 @@
+"""The stages of a fit: grow products, learn the smooth features by SVI, then average over what is left open."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ppl_cf.effects import terms
+from ppl_cf.effects.gram import SHARED, Columns
+from ppl_cf.effects.likelihood import Binary, Likelihood, Spread
+from ppl_cf.effects.representation import Surface
+from ppl_cf.effects.search import Rows, Search
+from ppl_cf.effects.selection import SCALES
+from ppl_cf.effects.variational import DIRECTIONS, Batch, Learned, Learner
+
+STATES, DRAWS_PER_STATE = 32, 16
+SEARCH_ROWS, SEARCH_CELLS = 40_000, 1_500_000
+DEBUG = lambda *a: None
+
+
+class Fit(NamedTuple):
+    """A fitted surface, how the noise varies by row and draws of its size in each arm, and the record of SVI."""
+
+    surface: Surface
+    spread: Surface | None
+    noise: np.ndarray
+    elbo: np.ndarray
+    converged: bool
+
+
+def fit_propensity(x: np.ndarray, member: np.ndarray, rng: np.random.Generator) -> Surface:
+    """The log odds of being in one arm, from linear features and products."""
+    return _fit_simple(x, member.astype(float), Binary(), rng)
+
+
+def relative_noise(spread: Surface | None, x: np.ndarray) -> np.ndarray:
+    """Each row's noise standard deviation over its arm's. It is bounded, so that no row is ever ignored."""
+    return np.ones(x.shape[1]) if spread is None else np.exp(spread.values(x).clip(-1.2, 1.8))
+
+
+def fit_outcome(
+    rows: Rows, extra: int, likelihood: Likelihood, balance: float, rng: np.random.Generator, bar: tqdm
+) -> Fit:
+    """Fit the outcome in every arm. The last `extra` inputs enter unshrunk."""
+    sharp = Search(_subsample(rows, rng), extra, likelihood, rng)
+    size = int(np.clip(len(rows.y) / 10, 160, 400))
+    blank = sharp.fork()
+    sharp.grow(rounds=20, size=size, patience=3)
+    DEBUG("sharp", sharp)
+    bar.update()
+
+    # Products can mimic a smooth surface and the reverse, and a chain seldom leaves the explanation it
+    # starts from. So start once from each, and go on from the better.
+    noise = sharp.state.noise if likelihood.has_noise else None
+    learner = Learner(
+        sharp.x, sharp.loadings, _first_directions(sharp), _first_relevance(sharp), noise, balance, rng
+    )
+    blank.fit, blank.state.noise = sharp.fit, sharp.state.noise
+    learned, axes = _learn(learner, blank, (0.12,), bar), sharp.curved_columns()
+    DEBUG(f"svi {len(learner.elbo)}", None)
+    _start_smooth(blank, learned, axes)
+    blank.grow(rounds=4 if blank.log_posterior > sharp.log_posterior - 100 else 2, size=size, patience=1)
+    DEBUG("blank", blank)
+    sharp.learned, sharp.curve_names = blank.learned, blank.curve_names
+    sharp.representation = replace(blank.representation, products=sharp.representation.products)
+    sharp.grow(rounds=1, size=size)
+    DEBUG("sharp2", sharp)
+    search = max(sharp, blank, key=lambda chain: chain.log_posterior)
+
+    spread = _fit_spread(search) if likelihood.has_noise else None
+    search.precision = relative_noise(spread, search.x) ** -2
+    search.use(_learn(learner, search, (0.08, 0.025), bar), axes)
+    DEBUG(f"svi {len(learner.elbo)}", None)
+    search.grow(rounds=3, size=size, patience=1)
+    if not balance:  # tilts would turn the directions back to where the outcome alone puts them
+        search.tilt()
+    DEBUG("tilt", search)
+    search.grow(rounds=1, size=size)
+
+    fit = search.predict(rows)
+    search.propose(2 * size)
+    search.rows, search.fit, search.precision = (
+        rows,
+        fit,
+        relative_noise(spread, rows.inputs[: len(search.x)]) ** -2,
+    )
+    surface, noise = _average(search, bar)
+    DEBUG("end", search)
+    return Fit(surface, spread, noise, np.array(learner.elbo), learner.converged)
+
+
+def _fit_simple(x: np.ndarray, y: np.ndarray, likelihood: Likelihood, rng: np.random.Generator) -> Surface:
+    """A posterior mean over linear features and products alone."""
+    search = Search(_subsample(Rows(x, np.zeros(len(y), dtype=int), y), rng), 0, likelihood, rng)
+    search.grow(rounds=8, size=120)
+    sampler = search.sampler()
+    means = [search.weights_of(search.settle(sampler)) for _ in range(4)]
+    return Surface(search.representation, np.mean(means, axis=0)[..., None])
+
+
+def _fit_spread(search: Search) -> Surface:
+    """The log of the noise's size, as a function of the covariates."""
+    arm, sizes = search.rows.arm, np.abs(search.working()[0] - search.fit) + 1e-3
+    return _fit_simple(
+        search.x, sizes / (np.bincount(arm, sizes) / np.bincount(arm))[arm], Spread(), search.rng
+    )
+
+
+def _subsample(rows: Rows, rng: np.random.Generator) -> Rows:
+    """The rows on which the representation is chosen. Small arms are kept whole."""
+    counts = np.bincount(rows.arm)
+    most = int(np.clip(SEARCH_CELLS // len(rows.inputs), 3000, SEARCH_ROWS))
+    if len(rows.y) > most:
+        share = np.maximum(most / len(rows.y), most / (2 * len(counts)) / counts)
+        rows = rows.take(np.flatnonzero(rng.random(len(rows.y)) < share[rows.arm]))
+    return rows._replace(inputs=np.ascontiguousarray(rows.inputs, dtype=float))
+
+
+def _first_directions(search: Search) -> np.ndarray:
+    """Start at the ridge directions of the outcome and of the effect, and at a random one."""
+    x, arm = search.x, search.rows.arm
+    target, weight = search.working()
+
+    def ridge(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        x = x - np.average(x, 1, weight)[:, None]
+        return np.linalg.solve((x * weight) @ x.T + 10 * weight.mean() * np.eye(len(x)), x @ (weight * y))
+
+    slopes = np.array(
+        [ridge(x[:, arm == one], target[arm == one], weight[arm == one]) for one in np.unique(arm)]
+    )
+    level = np.average(slopes, 0, np.bincount(arm))
+    directions = search.rng.normal(size=(DIRECTIONS, len(x))) * 1e-6
+    directions[:2] += level, np.linalg.svd(slopes - level, full_matrices=False)[2][0]
+    return directions / np.linalg.norm(directions, axis=1, keepdims=True)
+
+
+def _first_relevance(search: Search) -> np.ndarray:
+    """Start the shared kernel on the covariates that the terms use, and the arms' on those of their heads."""
+    used = np.zeros((2, len(search.x)))
+    for term in search.state.terms:
+        for factor in term.product:
+            used[: 1 if term.head == SHARED else 2, factor.column] = 1
+    return 0.4 / np.sqrt(len(search.x)) + 0.6 * used / np.sqrt(used.sum(1, keepdims=True) + 2)
+
+
+def _learn(learner: Learner, search: Search, rates: tuple[float, ...], bar: tqdm) -> Learned:
+    """Run SVI beside the chain's terms."""
+    inputs, held = search.rows.inputs, search.state.terms
+    given = [
+        np.ones((1, inputs.shape[1])),
+        inputs[len(search.x) :],
+        terms.evaluate([t.product for t in held], search.x),
+    ]
+    first = 1 + search.representation.extra
+    heads, sizes = (np.array([term[field] for term in held], dtype=int) for field in (1, 2))
+    columns = Columns.join([search.fixed(), Columns(first + np.arange(len(held)), heads, SCALES[sizes])])
+    x, features = (torch.tensor(values, dtype=torch.float32) for values in (search.x, np.concatenate(given)))
+    batch_size = int(np.clip(inputs.shape[1] / 8, 1000, 4000))
+    return learner.learn(
+        Batch(x, features, search.rows.arm, *search.working()), columns, batch_size, rates, bar
+    )
+
+
+def _start_smooth(search: Search, learned: Learned, axes: list[int]) -> None:
+    """Switch on all that SVI learned, and let the sampler take away what is not needed."""
+    search.use(learned, axes)
+    sampler, arms = search.sampler(), search.loadings.shape[1]
+    for name, block in sampler.blocks.items():
+        if block.family.startswith(("direction", "kernel")):
+            heads = {"kernel 0": [SHARED], "kernel 1": range(1, arms + 1)}.get(name, range(arms + 1))
+            search.state.on |= {(name, head): (len(block.profiles) // 2, 0.2) for head in heads}
+    for _ in range(3):
+        layer = search.settle(sampler)
+    search.adopt(sampler, layer)
+
+
+def _average(search: Search, bar: tqdm) -> tuple[Surface, np.ndarray]:
+    """Draw the weights and the noise from many states of the chain."""
+    target = search.working()[0]
+    sampler, draws, noise = search.sampler(), [], []
+    for state in range(-3, STATES):
+        sampler.sweep_terms(2, spare=6)
+        layer = search.settle(sampler, share=0.5)
+        if state >= 0:
+            # Draws come in opposite pairs, so that their mean is the exact one.
+            deviations = layer.by_arm(layer.deviations(DRAWS_PER_STATE // 2, search.rng))
+            draws += [search.weights_of(layer)[..., None] + sign * deviations for sign in (1, -1)]
+            noise.append(np.sqrt(search.state.noise))
+        bar.update()
+    weights = np.concatenate(draws, axis=2)
+    if search.likelihood.has_noise:
+        weights[:, search.representation.tilt_count] += _cut_means(search, target)
+    return Surface(*search.pruned(weights)), np.repeat(noise, DRAWS_PER_STATE, axis=0).T
+
+
+def _cut_means(search: Search, target: np.ndarray) -> np.ndarray:
+    """Draws, as (arms, draws), of what cutting back the wild residuals took from each arm's mean."""
+    arm, y, counts = search.rows.arm, search.rows.y, np.bincount(search.rows.arm)
+    mean = np.bincount(arm, y - target) / counts
+    variance = np.bincount(arm, (y - search.fit) ** 2 - (target - search.fit) ** 2) / counts**2
+    return mean[:, None] + np.sqrt(np.maximum(variance, 0))[:, None] * standard_draws(len(counts), search.rng)
+
+
+def standard_draws(count: int, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian draws, as (count, draws), with a mean of exactly 0 and a variance of exactly 1."""
+    half = rng.standard_normal((count, STATES * DRAWS_PER_STATE // 2))
+    return np.hstack([half, -half]) / np.sqrt((half**2).mean(1, keepdims=True))

@@ -1,0 +1,54 @@
+"""Each kind of outcome as a weighted least-squares problem around the present fit.
+
+`working` gives each row's target and weight.
+"""
+
+import numpy as np
+from scipy.special import expit, logit
+
+
+class Continuous:
+    """Gaussian noise, with a variance for each arm, on an outcome of about unit spread.
+
+    A residual beyond six standard deviations and beyond the outcome's own spread is cut back, so that one wild
+    value cannot bend the surface. What is cut still counts towards its arm's mean.
+    """
+
+    has_noise = True
+
+    def start(self, y: np.ndarray) -> float:
+        return float(np.median(y))
+
+    def working(self, y: np.ndarray, fit: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        limit = np.maximum(6 * np.sqrt(variance), 2.0)
+        return fit + np.clip(y - fit, -limit, limit), np.ones(len(y))
+
+
+class Binary:
+    """A logistic link, by Laplace's approximation: each least-squares fit is one Newton step."""
+
+    has_noise = False
+
+    def start(self, y: np.ndarray) -> float:
+        return float(logit((y.sum() + 0.5) / (len(y) + 1)))
+
+    def working(self, y: np.ndarray, fit: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        chance = expit(fit)
+        # The floor keeps the step on a badly fitted row short. It leaves the gradient, and so the mode, alone.
+        weight = np.maximum(chance * (1 - chance), np.maximum(np.abs(y - chance) / 30, 1e-8))
+        return fit + (y - chance) / weight, weight
+
+
+class Spread:
+    """A log link for the sizes of residuals, by quasi-likelihood."""
+
+    has_noise = True
+
+    def start(self, y: np.ndarray) -> float:
+        return 0.0
+
+    def working(self, y: np.ndarray, fit: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return fit + np.minimum(y * np.exp(-fit.clip(-3, 3)) - 1, 4), np.ones(len(y))
+
+
+Likelihood = Continuous | Binary | Spread

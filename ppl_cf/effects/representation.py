@@ -1,0 +1,132 @@
+"""Phi(x): every feature of a fitted model, and the posterior draws of the weights on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ppl_cf.effects import smooth, terms
+from ppl_cf.effects.terms import Product
+
+WAVES = 18
+CHUNK = 4096
+SLOPE_GRID = np.linspace(-10, 10, 801)
+
+
+@dataclass
+class Kernel:
+    """Features whose inner products approximate a Gaussian process on some of the covariates."""
+
+    columns: np.ndarray
+    relevance: np.ndarray
+    centres: np.ndarray
+    whitener: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        arrays = self.centres, x[self.columns], self.relevance
+        return self.whitener @ smooth.kernel(*map(torch.tensor, arrays)).numpy()
+
+
+@dataclass
+class Curve:
+    """A line, a bend and waves along one direction, which is held within `limits`.
+
+    The direction is itself uncertain. To first order a change in its entry j adds slope(z) x_j, so those
+    products, its `tilts`, are features too. `slopes` tabulates each arm's slope, and `tilted` lists the j.
+    """
+
+    direction: np.ndarray
+    rate: float
+    limits: np.ndarray
+    tilted: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
+    slopes: np.ndarray = field(default_factory=lambda: np.zeros((0, len(SLOPE_GRID))))
+
+    def project(self, x: np.ndarray) -> np.ndarray:
+        return np.clip(self.direction @ x, *self.limits)
+
+    def basis(self, z: np.ndarray) -> np.ndarray:
+        line = torch.tensor(z)[None]
+        return torch.cat(
+            [line, smooth.bends(line, line.new_tensor([self.rate])), smooth.waves(line, WAVES)[0]]
+        ).numpy()
+
+    def tilts(self, x: np.ndarray, arm: int) -> np.ndarray:
+        return np.interp(self.project(x), SLOPE_GRID, self.slopes[arm]) * x[self.tilted]
+
+
+@dataclass
+class Representation:
+    """The features, in order: tilts, a constant, `extra` inputs, linear ones, curves, kernels and products.
+
+    Inputs are (columns, rows): the covariates, then `extra` rows that only pass through.
+    """
+
+    linear: np.ndarray
+    extra: int = 0
+    curves: list[Curve] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    products: list[Product] = field(default_factory=list)
+
+    @property
+    def tilt_count(self) -> int:
+        return sum(len(curve.tilted) for curve in self.curves)
+
+    def common(self, inputs: np.ndarray) -> np.ndarray:
+        """The features that are the same in every arm: all but the tilts."""
+        x, extra = np.split(inputs, [len(inputs) - self.extra])
+        parts = [np.ones((1, x.shape[1])), extra, self.linear @ x]
+        parts += [curve.basis(curve.project(x)) for curve in self.curves]
+        return np.concatenate(
+            [*parts, *(kernel(x) for kernel in self.kernels), terms.evaluate(self.products, x)]
+        )
+
+    def tilts(self, inputs: np.ndarray, arm: int) -> np.ndarray:
+        x = inputs[: len(inputs) - self.extra]
+        return np.concatenate([x[:0], *(curve.tilts(x, arm) for curve in self.curves if len(curve.tilted))])
+
+    def __call__(self, inputs: np.ndarray, arm: int) -> np.ndarray:
+        common = self.common(inputs)
+        return np.concatenate([self.tilts(inputs, arm), common]) if self.tilt_count else common
+
+
+@dataclass
+class Surface:
+    """A representation and draws of its weights, as (arms, features, draws): the outcome before its link."""
+
+    representation: Representation
+    weights: np.ndarray
+
+    def __call__(self, inputs: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
+        """Draws of weighted sums of the arms, as (mixtures, rows, draws), for `mixtures` as (mixtures, arms)."""
+        tilts, common = np.split(self.weights, [self.representation.tilt_count], axis=1)
+        features = self.representation.common(inputs)
+        values = np.empty((len(mixtures), inputs.shape[1], self.weights.shape[2]))
+        for total, mixture in zip(values, mixtures, strict=True):
+            arms, weights = np.flatnonzero(mixture), np.tensordot(mixture, common, 1)
+            used = weights.any(1)
+            left = np.concatenate([features[used], *(self.representation.tilts(inputs, arm) for arm in arms)])
+            np.matmul(
+                left.T,
+                np.concatenate([weights[used], *(mixture[arm] * tilts[arm] for arm in arms)]),
+                out=total,
+            )
+        return values
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        """For a surface with one arm and one draw, its value at each row."""
+        return np.concatenate(
+            [
+                x[0, :0],
+                *(self(x[:, rows].astype(float), np.eye(1))[0, :, 0] for rows in chunks(0, x.shape[1])),
+            ]
+        )
+
+    def mean(self) -> "Surface":
+        """The same with a single draw: the posterior mean."""
+        return Surface(self.representation, self.weights.mean(2, keepdims=True))
+
+
+def chunks(start: int, stop: int) -> Iterator[slice]:
+    """Slices small enough for their features to stay in cache."""
+    return (slice(first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))

@@ -1,0 +1,156 @@
+"""Average over what the last layer holds: which products, which smooth blocks and how large, and the noise."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_cf.effects.gram import Columns, Gram, Layer
+from ppl_cf.effects.selection import SCALES, Pool, Slots, Term
+
+AMPLITUDES = np.geomspace(0.01, 5, 14)
+
+
+class Block(NamedTuple):
+    """Features that enter a head together, under one amplitude.
+
+    `profiles` lists the choices of relative prior scales, as (choices, features). `cost` is minus the log
+    prior odds of being on. Blocks of one `family` rest on the same learned parameters, whose `price` in nats
+    is paid once; without it, features that were fitted to noise would look like a discovery.
+    """
+
+    name: str
+    features: np.ndarray
+    profiles: np.ndarray
+    cost: float
+    family: str = ""
+    price: float = 0.0
+
+
+@dataclass
+class State:
+    """Where the chain is. `on` gives the profile and amplitude of each (block, head) in the model."""
+
+    noise: np.ndarray
+    terms: list[Term] = field(default_factory=list)
+    on: dict[tuple[str, int], tuple[int, float]] = field(default_factory=dict)
+
+
+class Sampler:
+    """Gibbs steps on one Gram matrix. They change `state` in place."""
+
+    def __init__(
+        self,
+        gram: Gram,
+        loadings: np.ndarray,
+        fixed: Columns,
+        blocks: list[Block],
+        pool: Pool,
+        state: State,
+        rng: np.random.Generator,
+    ):
+        self.gram, self.loadings, self.fixed, self.pool = gram, loadings, fixed, pool
+        self.blocks = {block.name: block for block in blocks}
+        self.state, self.rng = state, rng
+        state.on = {key: choice for key, choice in state.on.items() if key[0] in self.blocks}
+
+    def layer(self, with_terms: bool = True) -> Layer:
+        """The posterior of the weights now in the model: the fixed ones, the blocks', then the terms'."""
+        parts = [self.fixed]
+        for (name, head), (profile, amplitude) in self.state.on.items():
+            block = self.blocks[name]
+            parts.append(
+                Columns(
+                    block.features, np.full(len(block.features), head), amplitude * block.profiles[profile]
+                )
+            )
+        if with_terms and self.state.terms:
+            first = self.gram.xy.shape[1] - len(self.pool.products)
+            products, heads, sizes = zip(*self.state.terms, strict=True)
+            places = np.array([first + self.pool.place[product] for product in products])
+            parts.append(Columns(places, np.array(heads), SCALES[list(sizes)]))
+        return Layer(self.gram, self.loadings, self.state.noise, Columns.join(parts))
+
+    def log_posterior(self) -> float:
+        """Of the present state, up to a constant."""
+        on = [(self.blocks[name], head) for name, head in self.state.on]
+        prices = {block.family: block.price for block, _ in on}
+        costs = sum(self._cost(block, head) + 1 for block, head in on) + sum(prices.values())
+        return self.layer().log_evidence() + self.pool.log_prior(self.state.terms) - costs
+
+    def sweep_terms(self, sweeps: int, spare: int) -> None:
+        if self.pool.products:
+            slots = Slots(self.layer(with_terms=False), self.pool, self.state.terms, spare)
+            for _ in range(sweeps):
+                slots.sweep(self.rng)
+            self.state.terms = slots.terms()
+
+    def sweep_blocks(self, share: float = 1.0) -> Layer:
+        """Resample the amplitude, zero included, of a random `share` of the blocks in every head."""
+        layer, on = self.layer(), self.state.on
+        keys = [(name, head) for name in self.blocks for head in range(len(self.loadings))]
+        for index in self.rng.permutation(len(keys))[: int(np.ceil(share * len(keys)))]:
+            key = keys[index]
+            block, before = self.blocks[key[0]], on.get(key)
+            if before is None:
+                after = self._choose(block, key, *self._evidence_if_off(layer, block, key[1]))
+            else:
+                earlier = list(on)[: list(on).index(key)]
+                start = len(self.fixed.feature) + sum(len(self.blocks[name].features) for name, _ in earlier)
+                span = slice(start, start + len(block.features))
+                after = self._choose(block, key, *self._evidence_if_on(layer, span))
+            if after == before:
+                continue
+            if after is None:
+                del on[key]
+            else:
+                on[key] = after
+            if before is None or after is None:
+                layer = self.layer()
+            else:
+                scale = layer.columns.scale.copy()
+                scale[span] = after[1] * block.profiles[after[0]]
+                layer.rescale(scale)
+        return layer
+
+    def sweep_noise(self, layer: Layer) -> None:
+        """Resample each arm's noise variance, under a weak pull towards the pooled one."""
+        rows = self.gram.rows
+        error = self.gram.squared_error(layer.by_arm(layer.mean + layer.deviations(1, self.rng)[:, 0]))
+        noise = (error + 6 * error.sum() / rows.sum()) / self.rng.chisquare(rows + 6)
+        self.state.noise = np.maximum(noise, max(1e-6, 1e-9 * rows.sum()))  # keeps Cholesky factors sound
+
+    def _evidence_if_off(self, layer: Layer, block: Block, head: int) -> tuple[np.ndarray, np.ndarray]:
+        """The information and shift that the data give a block's weights, once the rest are integrated out."""
+        load, span = self.loadings[head], slice(block.features[0], block.features[-1] + 1)
+        cross = np.einsum("a,aij->ij", load, layer.cross[:, :, span])
+        known = layer.whiten(cross)
+        own = np.einsum("a,aij->ij", load**2 / layer.noise, self.gram.xx[:, span, span])
+        return own - known.T @ known, (load / layer.noise) @ self.gram.xy[:, span] - layer.mean @ cross
+
+    def _evidence_if_on(self, layer: Layer, span: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The same for weights that are in `layer`: their posterior with their prior divided out."""
+        scale = layer.columns.scale[span]
+        known = layer.whiten(np.eye(len(layer.mean), len(scale), -span.start)) / scale
+        precision = np.linalg.inv(known.T @ known)
+        information = (precision - np.eye(len(scale))) / np.outer(scale, scale)
+        return information, precision @ (layer.mean[span] / scale) / scale
+
+    def _choose(
+        self, block: Block, key: tuple[str, int], information: np.ndarray, shift: np.ndarray
+    ) -> tuple[int, float] | None:
+        profiles = block.profiles
+        strength, axes = np.linalg.eigh(information * profiles[:, :, None] * profiles[:, None, :])
+        match = ((shift * profiles)[:, None, :] @ axes) ** 2
+        variance = AMPLITUDES[:, None] ** 2
+        growth = 1 + variance * np.maximum(strength, 0)[:, None, :]
+        log_odds = (variance * match / growth - np.log(growth)).sum(2) / 2
+        log_odds -= np.log(log_odds.size) + self._cost(block, key[1])
+        if not any(self.blocks[other[0]].family == block.family for other in self.state.on if other != key):
+            log_odds -= block.price
+        choice = int((np.append(log_odds, 0) + self.rng.gumbel(size=log_odds.size + 1)).argmax())
+        profile, amplitude = divmod(choice, len(AMPLITUDES))
+        return (profile, float(AMPLITUDES[amplitude])) if choice < log_odds.size else None
+
+    def _cost(self, block: Block, head: int) -> float:
+        return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0)

@@ -1,0 +1,244 @@
+"""One chain of the search: its representation, its state, and its fit to the rows."""
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.linalg import lapack, solve_triangular
+
+from ppl_cf.effects import smooth
+from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer, head_loadings
+from ppl_cf.effects.growth import Grower
+from ppl_cf.effects.likelihood import Binary, Likelihood
+from ppl_cf.effects.representation import SLOPE_GRID, WAVES, Curve, Kernel, Representation, chunks
+from ppl_cf.effects.sampler import Block, Sampler, State
+from ppl_cf.effects.selection import Pool
+from ppl_cf.effects.terms import STEPS
+from ppl_cf.effects.variational import Learned
+
+MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_CENTRES = 128, 100, 6, (130, 70)
+_LENGTHS = torch.tensor([0.4, 0.8, 1.6], dtype=torch.float64)
+
+
+class Rows(NamedTuple):
+    """Rows sorted by arm. `inputs` is (columns, rows): the covariates, then any extra features."""
+
+    inputs: np.ndarray
+    arm: np.ndarray
+    y: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(self.inputs[:, rows], self.arm[rows], self.y[rows])
+
+    def pieces(self) -> list[tuple[int, slice]]:
+        """Short runs of rows, each within one arm."""
+        ends = np.searchsorted(self.arm, range(self.arm[-1] + 2))
+        return [(arm, piece) for arm in range(len(ends) - 1) for piece in chunks(ends[arm], ends[arm + 1])]
+
+
+class Search:
+    """Alternates between proposing products from the residuals and sampling among the proposals."""
+
+    def __init__(self, rows: Rows, extra: int, likelihood: Likelihood, rng: np.random.Generator):
+        self.rows, self.likelihood, self.rng = rows, likelihood, rng
+        self.x = rows.inputs[: len(rows.inputs) - extra]
+        self.loadings = head_loadings(int(rows.arm[-1]) + 1)
+        self.grower = Grower(self.x, rows.arm, self.loadings, rng)
+        components = np.linalg.eigh(self.x @ self.x.T)[1][:, -MAX_LINEAR:].T
+        self.representation = Representation(components, extra)
+        self.learned: Learned | None = None
+        self.curve_names: list[str] = []
+        self.tilt_prior = np.zeros((2, 0))
+        self.state = State(np.ones(self.loadings.shape[1]))
+        self.fit = np.full(len(rows.y), likelihood.start(rows.y))
+        self.precision = np.ones(len(rows.y))  # of each row's noise, relative to its arm's
+        self.coefficients = np.zeros(0)
+        self.weights = np.zeros((0, 0))
+        self.log_posterior = -np.inf
+
+    def fork(self) -> "Search":
+        other = copy.copy(self)
+        other.state = copy.deepcopy(self.state)
+        return other
+
+    def working(self) -> tuple[np.ndarray, np.ndarray]:
+        """The target and the weight of each row."""
+        target, weight = self.likelihood.working(
+            self.rows.y, self.fit, self.state.noise[self.rows.arm] / self.precision
+        )
+        return target, weight * self.precision
+
+    def grow(self, rounds: int, size: int, patience: int = 2, blocks: bool = True) -> None:
+        """Search until `patience` rounds in a row bring no progress."""
+        best, idle = -np.inf, 0
+        for _ in range(rounds):
+            self.propose(size)
+            sampler = self.sampler()
+            for _ in range(2):
+                sampler.sweep_terms(1, spare=12)
+                layer = self.settle(sampler, share=1.0 if blocks else 0.0)
+            self.adopt(sampler, layer)
+            progress = self.log_posterior
+            if isinstance(self.likelihood, Binary):  # its target moves with the fit, and the evidence with it
+                progress = float((self.rows.y * self.fit - np.logaddexp(0, self.fit)).sum())
+            idle = idle + 1 if progress < best + 3 else 0
+            best = max(best, progress)
+            if idle >= patience:
+                break
+
+    def propose(self, size: int) -> None:
+        target, weight = self.working()
+        in_use = [
+            (term.product, term.head, float(coefficient))
+            for term, coefficient in zip(self.state.terms, self.coefficients, strict=True)
+        ]
+        products = self.grower.propose(
+            in_use, target - self.fit, weight / self.state.noise[self.rows.arm], size
+        )
+        self.representation = replace(self.representation, products=products)
+
+    def sampler(self) -> Sampler:
+        """A sampler on the present features, from one pass over the rows."""
+        target, weight = self.working()
+        gram = None
+        for arm, piece in self.rows.pieces():
+            features = self.representation(self.rows.inputs[:, piece].astype(float, copy=False), arm)
+            gram = gram or Gram.empty(self.loadings.shape[1], len(features))
+            offset = self.tilt_prior[0] @ features[: self.representation.tilt_count]
+            gram.add(arm, features, target[piece] - offset, weight[piece])
+        assert gram is not None
+        products = self.representation.products
+        pool = Pool(products, [self.grower.log_prior(p) for p in products], len(self.x), len(self.loadings))
+        return Sampler(gram, self.loadings, self.fixed(), self._blocks(), pool, self.state, self.rng)
+
+    def settle(self, sampler: Sampler, share: float = 1.0) -> Layer:
+        """Resample the blocks and the noise."""
+        layer = sampler.sweep_blocks(share)
+        if self.likelihood.has_noise:
+            sampler.sweep_noise(layer)
+        return layer
+
+    def weights_of(self, layer: Layer) -> np.ndarray:
+        """The posterior mean as (arms, features)."""
+        weights = layer.by_arm(layer.mean)
+        weights[:, : self.representation.tilt_count] += self.tilt_prior[0]
+        return weights
+
+    def adopt(self, sampler: Sampler, layer: Layer) -> None:
+        """Move the fit to the posterior mean of `layer`, and drop the products that it does not use."""
+        self.log_posterior = sampler.log_posterior()
+        self.coefficients = layer.mean[len(layer.mean) - len(self.state.terms) :]
+        self.representation, self.weights = self.pruned(self.weights_of(layer))
+        self.fit = self.predict(self.rows)
+
+    def predict(self, rows: Rows) -> np.ndarray:
+        phi, inputs = self.representation, rows.inputs
+        return np.concatenate(
+            [self.weights[arm] @ phi(inputs[:, piece].astype(float), arm) for arm, piece in rows.pieces()]
+        )
+
+    def pruned(self, weights: np.ndarray) -> tuple[Representation, np.ndarray]:
+        """The representation and the weights, as (arms, features, ...), less the products that have none."""
+        products = self.representation.products
+        first = weights.shape[1] - len(products)
+        used = weights.reshape(*weights.shape[:2], -1).any((0, 2))
+        used[:first] = True
+        kept = [product for product, use in zip(products, used[first:], strict=True) if use]
+        return replace(self.representation, products=kept), weights[:, used]
+
+    def fixed(self) -> Columns:
+        """Weights that are never shrunk away: the tilts, each arm's level and the extra features."""
+        tilts, extra, arms = self.representation.tilt_count, self.representation.extra, self.loadings.shape[1]
+        own = np.arange(1, arms + 1) if arms > 1 else np.zeros(0, dtype=int)
+        level = 10.0 if self.likelihood.has_noise else 2.5
+        return Columns.join(
+            [
+                Columns(np.arange(tilts), np.full(tilts, SHARED), self.tilt_prior[1]),
+                Columns(
+                    tilts + np.arange(1 + extra), np.full(1 + extra, SHARED), np.array([10.0] + [2.0] * extra)
+                ),
+                Columns(np.full(len(own), tilts), own, np.full(len(own), level)),
+            ]
+        )
+
+    def use(self, learned: Learned, axes: list[int]) -> None:
+        """Take the smooth features from SVI, with a curve along each of the covariates `axes` too."""
+        self.learned, self.tilt_prior = learned, np.zeros((2, 0))
+        directions = np.vstack([learned.directions, np.eye(len(self.x))[axes]])
+        rates = [*learned.rates, *[0.0] * len(axes)]
+        curves = [
+            Curve(direction, float(rate), np.clip([z.min() - 1, z.max() + 1], -8, 8))
+            for direction, rate, z in zip(directions, rates, directions @ self.x, strict=True)
+        ]
+        self.curve_names = [f"direction {k}" for k in learned.kept] + [f"axis {j}" for j in axes]
+        kernels = [self._kernel(*pair) for pair in zip(learned.relevance, MAX_CENTRES, strict=True)]
+        self.representation = replace(self.representation, curves=curves, kernels=kernels)
+
+    def curved_columns(self) -> list[int]:
+        """The covariates that smooth shapes in the terms use most."""
+        uses = np.zeros(len(self.x))
+        for term, coefficient in zip(self.state.terms, self.coefficients, strict=True):
+            for factor in term.product:
+                if len(self.grower.knots[factor.column]) > 8:
+                    uses[factor.column] += abs(coefficient) * (0.3 if factor.shape in STEPS else 1)
+        return [int(column) for column in np.argsort(-uses)[:MAX_AXES] if uses[column] > 0]
+
+    def tilt(self) -> None:
+        """Let the directions that are in use move, which carries their uncertainty into the last layer."""
+        assert self.learned is not None and not self.representation.tilt_count
+        blocks, curves, priors = self._blocks(), list(self.representation.curves), [self.tilt_prior]
+        families = {block.family for block in blocks if any(name == block.name for name, _ in self.state.on)}
+        for k, scales in enumerate(self.learned.direction_scales):
+            if self.curve_names[k] in families:
+                features = np.concatenate(
+                    [block.features for block in blocks if block.family == self.curve_names[k]]
+                )
+                heights = self.weights[:, features] @ curves[k].basis(SLOPE_GRID)
+                tilted = np.argsort(-scales)[:MAX_TILTS]
+                curves[k] = replace(curves[k], tilted=tilted, slopes=np.gradient(heights, SLOPE_GRID, axis=1))
+                priors.append(np.array([-curves[k].direction[tilted], scales[tilted]]))
+        self.representation = replace(self.representation, curves=curves)
+        self.tilt_prior = np.hstack(priors)
+        self.weights = np.pad(self.weights, ((0, 0), (self.representation.tilt_count, 0)))
+
+    def _kernel(self, relevance: np.ndarray, most: int) -> Kernel:
+        """Choose centres that span the rows in the learned metric, by a pivoted Cholesky factor."""
+        columns = np.flatnonzero(relevance >= min(0.02, relevance.max()))
+        points = self.x[columns][:, self.rng.permutation(self.x.shape[1])[:500]]
+        inner = smooth.kernel(*map(torch.tensor, (points, points, relevance[columns]))).numpy()
+        root, order, rank, _ = lapack.dpstrf(inner, tol=1e-5, lower=True)
+        rank = min(rank, 2 * most)
+        whitener = solve_triangular(root[:rank, :rank], np.eye(rank), lower=True)
+        # Keep the principal components, which say as much with fewer features.
+        spanned = np.tril(root)[:, :rank]
+        variance, axes = np.linalg.eigh(spanned.T @ spanned)
+        kept = axes[:, variance > 1e-6 * variance[-1]][:, -most:]
+        return Kernel(columns, relevance[columns], points[:, order[:rank] - 1], kept.T @ whitener)
+
+    def _blocks(self) -> list[Block]:
+        phi, blocks = self.representation, []
+        start = phi.tilt_count + 1 + phi.extra
+
+        def add(name: str, profiles: np.ndarray, cost: float, family: str = "", price: float = 0.0) -> None:
+            nonlocal start
+            blocks.append(Block(name, start + np.arange(profiles.shape[1]), profiles, cost, family, price))
+            start += profiles.shape[1]
+
+        if len(phi.linear):
+            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), 0.0)
+        if self.learned is not None:
+            spectra = smooth.log_spectrum(_LENGTHS, WAVES).exp().numpy()
+            prices = [*self.learned.direction_prices, *[np.log(len(self.x))] * MAX_AXES]
+            for name, curve, price in zip(self.curve_names, phi.curves, prices, strict=False):
+                price = 0.0 if len(curve.tilted) else price  # tilts pay for a direction through the evidence
+                if name.startswith("direction"):
+                    add(f"{name} line", np.ones((1, 1)), 0.5, name, price)
+                    add(f"{name} bend", np.ones((1, 1)), 1.0, name, price)
+                else:
+                    start += 2  # the products already offer these
+                add(f"{name} waves", spectra, 1.0, name, price)
+            for k, (kernel, price) in enumerate(zip(phi.kernels, self.learned.kernel_prices, strict=True)):
+                add(f"kernel {k}", np.ones((1, len(kernel.whitener))), 0.0, f"kernel {k}", price)
+        return blocks
