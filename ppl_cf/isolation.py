@@ -24,6 +24,12 @@ def resolve_seed(seed: int | None) -> int:
     return int(seed)
 
 
+def peek_seed(seed: int | None) -> int:
+    """What `resolve_seed` would return, leaving the global generator as it is."""
+    with _GLOBAL_STATE, torch.random.fork_rng(devices=[]):
+        return resolve_seed(seed)
+
+
 @contextmanager
 def isolated(seed: int = 0, dtype: torch.dtype = torch.float64) -> Iterator[None]:
     """Run Pyro code alone, seeded, and hidden from the caller's handlers.

@@ -70,7 +70,7 @@ def ask(target: str | Query, do: Mapping[str, Any] | None, given: Given, vocabul
     query = target if isinstance(target, Query) else Query(target)
     term, target_text = parse(query.target, vocabulary), query.target.strip()
     if world := world_of(do, vocabulary):
-        action = ", ".join(f"{quote(name)}={_show(name, value, vocabulary)}" for name, value in world)
+        action = ", ".join(f"{quote(name)}={_show_value(name, value, vocabulary)}" for name, value in world)
         target_text = (
             f"{quote(term.name)}({action})" if isinstance(term, Variable) else f"{target_text} had {action}"
         )
@@ -127,7 +127,7 @@ def _factual_values(
         raise QueryError(f"given has no value for {listing(missing)}. Leave out what was not observed.")
     observed = {variable: numbers for variable, numbers in observed.items() if variable.name not in missing}
     description = [
-        f"{quote(variable.name)} == {_show(variable.name, _constant(numbers), vocabulary)}"
+        f"{quote(variable.name)} == {_show_value(variable.name, _constant(numbers), vocabulary)}"
         for variable, numbers in list(observed.items())[:6]
     ]
     if len(observed) > len(description):
@@ -165,8 +165,21 @@ def _constant(numbers: np.ndarray) -> Constant:
     return Constant(float(numbers) if numbers.ndim == 0 else tuple(_constant(part).value for part in numbers))
 
 
-def _show(name: str, term: Term, vocabulary: Vocabulary) -> str:
+def _show_value(name: str, term: Term, vocabulary: Vocabulary) -> str:
     if isinstance(term, Constant) and isinstance(term.value, float):
         label = vocabulary.label(name, term.value)
         return f"{label:.6g}" if isinstance(label, float) else repr(label)
     return "[...]"
+
+
+def show(term: Term) -> str:
+    """A term as query text, with numbers for states."""
+    if isinstance(term, Constant):
+        return f"{term.value:.12g}" if isinstance(term.value, float) else "[...]"
+    if isinstance(term, Variable):
+        action = ", ".join(f"{quote(name)}={show(value)}" for name, value in term.world)
+        return f"{quote(term.name)}({action})" if action else term.name
+    parts = [f"({show(part)})" if isinstance(part, Operation) else show(part) for part in term.operands]
+    if len(parts) == 1:
+        return f"-{parts[0]}" if term.operator == "neg" else f"not {parts[0]}"
+    return f" {term.operator} ".join(parts)

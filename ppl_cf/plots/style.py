@@ -1,9 +1,13 @@
 """What all figures share. Nothing here touches matplotlib's global settings."""
 
 import textwrap
+from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.axes import Axes
+
+from ppl_cf.errors import QueryError
 
 # Okabe and Ito's colour-blind safe palette.
 BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -17,6 +21,20 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.0, 3.6)) -> Axes:
         _, ax = plt.subplots(figsize=size, layout="constrained")
         ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def panels(ax: Sequence[Axes] | None, count: int, size: tuple[float, float]) -> np.ndarray:
+    """The caller's axes, or a new figure with `count` of them, up to four to a row."""
+    if ax is not None:
+        if np.size(ax) != count:  # type: ignore[arg-type]
+            raise QueryError(f"This plot needs {count} Axes, as from plt.subplots(1, {count}).")
+        return np.ravel(np.array(ax))
+    columns, rows = min(count, 4), -(-count // 4)
+    figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    grid = [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
+    for panel in grid:
+        panel.spines[["top", "right"]].set_visible(False)
+    return np.array(grid)
 
 
 def plain(text: object, width: int = 60) -> str:

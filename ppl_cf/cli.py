@@ -1,0 +1,151 @@
+"""The `ppl-cf` command. Torch is imported only once there is work to do."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ppl_cf as cf
+from ppl_cf.errors import listing, suggestion
+
+_METHODS = ("auto", "twin", "enumerate", "importance", "svi", "mcmc")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"ppl-cf: {message} (see {self.prog} --help)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except cf.Error as error:
+        print(f"ppl-cf: {type(error).__name__}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ppl-cf", description="Counterfactuals on Pyro models.")
+    parser.add_argument("--version", action="version", version=cf.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("demo", help="walk through the feeder and crow stories").set_defaults(run=_demo)
+    query = commands.add_parser("query", help="answer one question")
+    compare = commands.add_parser("compare", help="answer one question by several methods")
+    for command, run in ((query, _query), (compare, _compare)):
+        command.set_defaults(run=run)
+        command.add_argument(
+            "model", help=f"a story ({', '.join(_stories())}), FILE.py[:function], or a network file"
+        )
+        command.add_argument("target", help="such as 'W(B=1)' or 'Y(X=1) - Y(X=0)'")
+        command.add_argument(
+            "--given", metavar="EVENT", action="append", help="the evidence, such as 'B == 0'"
+        )
+        command.add_argument(
+            "--noise", choices=("monotone", "gumbel", "independent"), help="what to assume of hidden noise"
+        )
+        command.add_argument("--seed", type=int)
+        command.add_argument("--json", action="store_true", help="print JSON")
+    query.add_argument("--method", choices=_METHODS, default="auto")
+    query.add_argument("--num-samples", type=int)
+    compare.add_argument("--methods", choices=_METHODS, nargs="+")
+    compare.add_argument("--num-samples", type=int, nargs="+", default=[1_000, 10_000])
+    return parser
+
+
+def _demo(_: argparse.Namespace) -> None:
+    import_module("ppl_cf.models.demo").main()
+
+
+def _query(options: argparse.Namespace) -> None:
+    answer = _load(options).query(
+        options.target,
+        given=_given(options),
+        method=options.method,
+        num_samples=options.num_samples,
+        seed=options.seed,
+    )
+    if not options.json:
+        print(answer)
+        return
+    record = {
+        "query": answer.question.text,
+        "mean": answer.mean,
+        "mcse": answer.mcse,
+        "method": answer.method,
+        "assumptions": answer.assumptions,
+    }
+    if answer.has_distribution:
+        record |= {"std": answer.std, "interval": answer.interval()}
+    if answer.is_discrete:
+        record["probs"] = answer.probs.to_dict()
+    record["diagnostics"] = {
+        key: value
+        for key, value in answer.diagnostics.items()
+        if isinstance(value, int | float) and abs(value) < float("inf")
+    }
+    print(json.dumps(record, default=lambda array: array.tolist()))
+
+
+def _compare(options: argparse.Namespace) -> None:
+    comparison = _load(options).compare(
+        options.target,
+        given=_given(options),
+        methods=options.methods,
+        num_samples=options.num_samples,
+        seed=options.seed,
+    )
+    print(comparison.table.to_json(orient="records", double_precision=15) if options.json else comparison)
+
+
+def _given(options: argparse.Namespace) -> str | None:
+    events = options.given or [None]
+    return events[0] if len(events) == 1 else " and ".join(f"({event})" for event in events)
+
+
+def _stories() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(cf.models.__path__) if module.name != "demo"]
+
+
+def _load(options: argparse.Namespace) -> cf.SCM:
+    source = options.model
+    file, _, function = source.rpartition(":") if ".py:" in source else (source, "", "")
+    if source in _stories():
+        return cf.SCM(getattr(import_module(f"ppl_cf.models.{source}"), source), noise=options.noise)
+    if file.endswith(".py"):
+        return cf.SCM(_function_in(Path(file), function), noise=options.noise)
+    if Path(source).suffix:
+        return cf.SCM.from_network(source, noise=options.noise)
+    raise cf.ModelError(f"There is no story {source!r}. {suggestion(source, _stories())}")
+
+
+def _function_in(path: Path, name: str) -> Callable[..., Any]:
+    if not path.is_file():
+        raise cf.ModelError(f"There is no file {str(path)!r}. Check the path.")
+    sys.path.insert(0, str(path.parent))  # as when Python runs the file, so that it can import its neighbours
+    try:
+        namespace = runpy.run_path(str(path), run_name=path.stem)
+    except Exception as error:
+        raise cf.ModelError(f"Running {str(path)!r} raised {type(error).__name__}: {error}") from error
+    own = [
+        key
+        for key, value in namespace.items()
+        if callable(value) and getattr(value, "__module__", None) == path.stem and not key.startswith("_")
+    ]
+    if name and not callable(namespace.get(name)):
+        raise cf.ModelError(f"{str(path)!r} has no function {name!r}. {suggestion(name, own)}")
+    likely = [key for key in own if key in (path.stem, "model")] or own
+    if not name and len(likely) != 1:
+        raise cf.ModelError(
+            f"{str(path)!r} defines {listing(own) or 'no function'}. Name the model, as in {path.name}:function."
+        )
+    return namespace[name or likely[0]]

@@ -1,0 +1,169 @@
+"""What every method returns: the target's distribution in each group, and how far to trust it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+_QUANTILE_POINTS = 256
+_BY_EXACTNESS = ("twin", "enumerate", "importance", "svi", "mcmc")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Weighted values, by group. A group is one row of evidence with one posterior draw."""
+
+    method: str
+    values: np.ndarray  # by group, outcome and element of the target
+    weights: np.ndarray  # broadcasts with `values`, and sums to 1 over the outcomes
+    mean: np.ndarray
+    variance: np.ndarray
+    mcse: np.ndarray
+    per_group: dict[str, np.ndarray] = field(
+        default_factory=dict
+    )  # diagnostics with one number for each group
+    details: dict[str, object] = field(default_factory=dict)  # the other diagnostics
+    failures: dict[int, str] = field(default_factory=dict)  # why a group's estimate cannot be trusted
+    assumptions: tuple[str, ...] = ()
+    joint: dict[str, np.ndarray] = field(default_factory=dict)  # other variables, laid out like `values`
+    chains: int = 0  # if the outcomes are that many chains, laid end to end
+
+    @classmethod
+    def weighted(cls, method: str, values: np.ndarray, weights: np.ndarray) -> "Estimate":
+        """From weights by group, outcome and part of the plate. They need not be normalised."""
+        weights = weights.reshape(weights.shape[: values.ndim] + (1,) * (values.ndim - weights.ndim))
+        total = weights.sum(axis=1, keepdims=True)
+        weights = weights / np.where(total > 0, total, 1)
+        if not np.isfinite(values).all():
+            values = np.where(weights > 0, values, 0.0)
+        with np.errstate(invalid="ignore", over="ignore"):
+            # Centred on a value that occurs, so that a constant comes out with no spread at all.
+            centre = np.take_along_axis(
+                np.broadcast_to(values, np.broadcast_shapes(values.shape, weights.shape)),
+                weights.argmax(axis=1)[:, None],
+                axis=1,
+            )
+            shift = (weights * (values - centre)).sum(axis=1)
+            mean = (weights * values).sum(axis=1)
+            variance = (weights * (values - centre - shift[:, None]) ** 2).sum(axis=1)
+        mean = np.where(variance == 0, centre[:, 0], mean)
+        return cls(
+            method,
+            np.broadcast_to(values, (len(weights), *values.shape[1:])),
+            weights,
+            mean,
+            variance,
+            np.zeros_like(mean),
+        )
+
+    def compact(self) -> "Estimate":
+        """Summarise each group's distribution, for answers with many groups. The moments stay as they are."""
+        if self.values.shape[1] <= _QUANTILE_POINTS:
+            return self
+        distinct = np.unique(self.values[:, :: max(self.values.shape[1] // 64, 1)])
+        if len(distinct) <= _QUANTILE_POINTS and len(distinct := np.unique(self.values)) <= _QUANTILE_POINTS:
+            weights = np.stack(
+                [(self.weights * (self.values == value)).sum(axis=1) for value in distinct], axis=1
+            )
+            values = np.broadcast_to(distinct.reshape(-1, *(1,) * (weights.ndim - 2)), weights.shape)
+        else:
+            values = np.moveaxis(
+                quantiles(self.values, self.weights, (np.arange(_QUANTILE_POINTS) + 0.5) / _QUANTILE_POINTS),
+                0,
+                1,
+            )
+            weights = np.broadcast_to(1 / _QUANTILE_POINTS, values.shape)
+        return replace(self, values=values, weights=weights, joint={}, chains=0)
+
+    def equally_weighted(self) -> tuple[dict[str, np.ndarray], int]:
+        """Draws of the target, under "", and of the other variables, by group; and how many chains they form."""
+        arrays = {"": self.values} | self.joint
+        if self.chains:
+            return arrays, self.chains
+        # No more draws than the weights are worth, lest they claim a precision that they lack.
+        count = 4 * int(
+            min(np.nanmin(self.per_group.get("ess", np.inf), initial=4000), max(2**24 / self.mean.size, 100))
+            // 4
+            or 1
+        )
+        rng = np.random.default_rng(0)
+        levels = rng.permutation((np.arange(count) + 0.5) / count)
+        below = np.moveaxis(self.weights.cumsum(axis=1), 1, -1)
+        picks = np.array([row.searchsorted(levels * row[-1]) for row in below.reshape(-1, below.shape[-1])])
+        picks = np.moveaxis(picks.reshape(*below.shape[:-1], count), -1, 1)
+
+        def pick(values: np.ndarray) -> np.ndarray:
+            return np.take_along_axis(
+                values, picks.reshape((picks.shape + (1,) * values.ndim)[: values.ndim]), axis=1
+            )
+
+        return {name: pick(values) for name, values in arrays.items()}, 4
+
+
+def weighted_sum(weights: Sequence[float], parts: Sequence[Estimate]) -> Estimate:
+    """The mean of a sum of separately estimated terms. Its distribution is unknown."""
+
+    def total(arrays: list[np.ndarray]) -> np.ndarray:
+        return np.moveaxis(sum(np.moveaxis(array, 0, -1) for array in arrays), -1, 0)  # type: ignore[arg-type]
+
+    mean = total([weight * part.mean for weight, part in zip(weights, parts, strict=True)])
+    mcse = np.sqrt(total([(weight * part.mcse) ** 2 for weight, part in zip(weights, parts, strict=True)]))
+    weakest = max(parts, key=lambda part: _BY_EXACTNESS.index(part.method))
+    failures = {group: why for part in parts for group, why in part.failures.items()}
+    return replace(weakest, mean=mean, mcse=mcse, failures=failures, assumptions=_all_assumptions(parts))
+
+
+def _all_assumptions(parts: Sequence[Estimate]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(assumption for part in parts for assumption in part.assumptions))
+
+
+def quantiles(values: np.ndarray, weights: np.ndarray, levels: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Quantiles over the outcomes' axis, by level and group."""
+    order = values.argsort(axis=1)
+    ranked = np.take_along_axis(values, order, axis=1)
+    below = np.take_along_axis(np.broadcast_to(weights, values.shape), order, axis=1).cumsum(axis=1)
+    return np.stack(
+        [
+            np.take_along_axis(ranked, (below >= level - 1e-12).argmax(axis=1)[:, None], axis=1)[:, 0]
+            for level in levels
+        ]
+    )
+
+
+def merge(parts: Sequence[tuple[np.ndarray, Estimate]], groups: int) -> Estimate:
+    """Put estimates for sets of groups together. A later part replaces an earlier one for the groups they share."""
+    last = parts[-1][1]
+    if len(parts[-1][0]) == groups and (parts[-1][0] == np.arange(groups)).all():
+        return last
+    width = max(part.values.shape[1] for _, part in parts)
+
+    def gather(arrays: list[np.ndarray | None], by_outcome: bool = False) -> np.ndarray:
+        tail = np.broadcast_shapes(*(array.shape[1 + by_outcome :] for array in arrays if array is not None))
+        whole = np.zeros((groups, width, *tail)) if by_outcome else np.full((groups, *tail), np.nan)
+        for (where, _), array in zip(parts, arrays, strict=True):
+            if by_outcome and array is not None:
+                whole[where] = 0
+                whole[where, : array.shape[1]] = array
+            else:
+                whole[where] = np.nan if array is None else array
+        return whole
+
+    failures: dict[int, str] = {}
+    for where, part in parts:
+        redone = set(where.tolist()) if failures else set()
+        failures = {group: why for group, why in failures.items() if group not in redone}
+        failures |= {int(where[at]): why for at, why in part.failures.items()}
+    estimates = [part for _, part in parts]
+    keys = dict.fromkeys(key for part in estimates for key in part.per_group)
+    return Estimate(
+        max((part.method for part in estimates), key=_BY_EXACTNESS.index),
+        gather([part.values for part in estimates], by_outcome=True),
+        gather([part.weights for part in estimates], by_outcome=True),
+        gather([part.mean for part in estimates]),
+        gather([part.variance for part in estimates]),
+        gather([part.mcse for part in estimates]),
+        {key: gather([part.per_group.get(key) for part in estimates]) for key in keys},
+        last.details,
+        failures,
+        _all_assumptions(estimates),
+    )

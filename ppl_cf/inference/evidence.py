@@ -1,0 +1,138 @@
+"""Weigh units by the evidence, and check that what remains can give an answer."""
+
+from functools import reduce
+
+import numpy as np
+
+from ppl_cf.errors import ModelError, QueryError, listing
+from ppl_cf.inference.hidden_noise import is_ambiguous, undetermined
+from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.scope import FACTUAL
+from ppl_cf.inference.units import Units
+from ppl_cf.language.terms import COMPARISONS, Operation, Term, same, variables
+
+
+class Unsolved(ModelError):
+    """Exact evidence on continuous deterministic sites could not be reproduced."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(
+            f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must be monotone "
+            "in a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
+        )
+        self.names = names
+
+
+def weigh_observations(problem: Problem, units: Units) -> Units:
+    """Add the factual run's scores, and rule out units that do not reproduce the observed values."""
+    run, rows = units.runs[FACTUAL], units.group // problem.draw_count
+    units = units.weighed(run["log_weight"], run["violation"])
+    plausible = units.final_log_weight > -1e6  # a root further out than this drowns in rounding
+    for name, values in problem.evidence.items():
+        observed, value = values[rows], run["value", name]
+        if ("computed", name) in run:
+            value = np.where(
+                np.isnan(run["computed", name]) & (problem.sites[name].kind == "random"),
+                value,
+                run["computed", name],
+            )
+        elif problem.structure.batched:
+            continue
+        gaps, per_unit = mismatch(problem, name, value, observed), name in problem.per_unit
+        if (
+            name in problem.targets
+            and (
+                plausible & (by_part(problem, gaps * ~np.isnan(problem.targets[name][rows]), per_unit) > 0)
+            ).any()
+        ):
+            raise Unsolved([name])
+        units = units.weighed(violation=by_part(problem, gaps, per_unit))
+    return units
+
+
+def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """0 where a value agrees with the evidence; elsewhere it grows with the gap, which guides the search."""
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(value - observed)
+    agrees = np.isnan(observed) | same(value, observed)
+    if name in problem.tolerances:
+        agrees |= gap <= problem.tolerances[name] + 1e-6 * np.abs(observed)
+    return np.where(agrees, 0.0, 1 + np.nan_to_num(gap, posinf=1.0))
+
+
+def weigh_events(problem: Problem, units: Units) -> Units:
+    """Rule out the units in which an event of the evidence fails."""
+    for event in problem.events:
+        per_unit = any(variable.name in problem.per_unit for variable in variables(event))
+        units = units.weighed(
+            violation=by_part(problem, np.moveaxis(_distance(units, event, True), -1, 0), per_unit)
+        )
+    return units
+
+
+def by_part(problem: Problem, values: np.ndarray, per_unit: bool) -> np.ndarray:
+    """Sum the elements within each independent part of a plate."""
+    parts = problem.units if per_unit else 1
+    return values.reshape(len(values), parts, int(np.prod(values.shape[1:])) // parts).sum(axis=2)
+
+
+def _distance(units: Units, term: Term, wanted: bool) -> np.ndarray:
+    """How far an event is from being as wanted, with the units' axis last."""
+    match term:
+        case Operation("not", (operand,)):
+            return _distance(units, operand, not wanted)
+        case Operation("and" | "or" as word, operands):
+            combine = np.add if (word == "and") == wanted else np.minimum
+            return reduce(combine, (_distance(units, operand, wanted) for operand in operands))
+    holds = np.abs(np.moveaxis(units.evaluate(term), 0, -1)) > 0
+    gap: np.ndarray | float = 1.0
+    if isinstance(term, Operation) and term.operator in COMPARISONS:
+        left, right = (np.moveaxis(units.evaluate(operand), 0, -1) for operand in term.operands)
+        with np.errstate(invalid="ignore"):
+            gap = np.nan_to_num(np.abs(left - right), nan=1.0, posinf=1.0) + 1e-9
+    return np.where(holds == wanted, 0.0, gap)
+
+
+def check_units(problem: Problem, units: Units) -> None:
+    """Raise if a unit that the evidence allows has an invalid value, or needs an assumption that was not made."""
+    alive = units.final_log_weight != -np.inf
+    for world, run in units.runs.items():
+        for name in problem.sites:
+            if name in problem.strict.varying.get(world, ()) and ("value", name) in run:
+                broken = np.isnan(run["value", name])
+                if not problem.structure.batched:
+                    reached = run.get(("reached", name), np.zeros(len(units))) > 0
+                    broken &= reached.reshape(-1, *(1,) * (broken.ndim - 1))
+                if broken.any() and (alive & (by_part(problem, broken, name in problem.per_unit) > 0)).any():
+                    raise ModelError(
+                        f"The site {name!r} is sometimes not a number, or has invalid parameters"
+                        f"{' under the intervention' if world else ''}. Keep its mechanism within its domain."
+                    )
+    if not (units.final_log_weight < np.inf).all():
+        raise ModelError(
+            "The evidence has no finite density: an observed site has invalid parameters, or a factor is not a number. "
+            "Keep the mechanisms within their domains."
+        )
+    if not problem.trusts_noise and (
+        names := [name for name in problem.undetermined if _is_ambiguous(problem, units, name, alive)]
+    ):
+        raise undetermined(names)
+
+
+def _is_ambiguous(problem: Problem, units: Units, name: str, alive: np.ndarray) -> bool:
+    runs = [units.runs[world] for world in problem.strict.worlds_of(name)]
+    settings = [run["setting", name] for run in runs if ("setting", name) in run]
+    uncertain = [
+        (setting[..., : problem.sites[name].categories or 3] > 0).sum(-1) > 1 for setting in settings
+    ]
+    ambiguous = is_ambiguous(uncertain, settings)
+    return bool(
+        ambiguous.any() and (alive & (by_part(problem, ambiguous, name in problem.per_unit) > 0)).any()
+    )
+
+
+def undefined_target(text: str) -> QueryError:
+    return QueryError(
+        f"The target {text} is sometimes undefined: it divides by zero, overflows, or reads a site that only some "
+        "runs reach. Rule those cases out with given=."
+    )

@@ -1,0 +1,191 @@
+"""Answer a question by the method asked for, or by the cheapest one that can be trusted."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from ppl_cf.errors import ConvergenceError, ModelError, TooLargeError, UndeterminedError, listing
+from ppl_cf.inference.estimate import Estimate, merge
+from ppl_cf.inference.evidence import Unsolved, undefined_target
+from ppl_cf.inference.exact import check_enumerable, enumerate_exactly
+from ppl_cf.inference.hidden_noise import Noise
+from ppl_cf.inference.importance import NO_DRAW_FITS
+from ppl_cf.inference.inversion import Solver
+from ppl_cf.inference.preparation import prepare
+from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.sampling import sample
+from ppl_cf.inference.twin import compiled
+from ppl_cf.inference.twin_network import NoTables
+from ppl_cf.language.question import Question, show
+from ppl_cf.language.terms import Constant, Operation, Variable, variables
+from ppl_cf.progress import progress
+from ppl_cf.structure.structure import Structure
+
+EXACT = ("twin", "enumerate")
+METHODS = ("auto", *EXACT, "importance", "svi", "mcmc")
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to answer."""
+
+    noise: Noise
+    method: str
+    num_samples: int | None
+    seed: int
+    progress_bar: bool = False
+    also: tuple[Variable, ...] = ()  # wanted in the draws beside the target
+    keep_failures: bool = False  # return an estimate that failed its diagnostics, to be shown as such
+    avoid_twin: bool = False
+
+
+def estimate(structure: Structure, question: Question, request: Request) -> tuple[Estimate, np.ndarray]:
+    """The estimate for each distinct row of evidence, and for each row the number of its distinct row."""
+    row_of, firsts = _distinct_rows(list(question.observed.values()), question.rows)
+    distinct = question if question.index is None else question.take(firsts)
+    result = _by_twin(structure, distinct, request)
+    if result is None:
+        pattern_of, _ = _distinct_rows(
+            [np.isnan(column) for column in distinct.observed.values()], distinct.rows
+        )
+        parts = []
+        for pattern, rows in enumerate(
+            np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
+        ):
+            groups = (rows[:, None] * structure.draw_count + np.arange(structure.draw_count)).ravel()
+            parts.append(
+                (
+                    groups,
+                    _by_running(
+                        structure, distinct.take(rows), replace(request, seed=request.seed + pattern)
+                    ),
+                )
+            )
+        result = merge(parts, distinct.rows * structure.draw_count)
+
+    def in_rows(groups: np.ndarray) -> np.ndarray:
+        return groups.reshape(distinct.rows, -1).any(axis=1)[row_of]
+
+    failed = np.zeros(len(result.mean), dtype=bool)
+    failed[list(result.failures)] = True
+    impossible = (result.per_group.get("log_evidence", np.zeros(1)) == -np.inf) & ~failed
+    if impossible.any():
+        raise question.impossible(in_rows(impossible))
+    if failed.any() and not request.keep_failures:
+        where = (
+            "" if question.index is None else f" for rows {listing(question.index[in_rows(failed)].tolist())}"
+        )
+        remedy = (
+            "Try a larger num_samples, or looser evidence."
+            if request.method in ("auto", "mcmc")
+            else "Use method='auto', or a larger num_samples."
+        )
+        raise ConvergenceError(
+            f"method={result.method!r} gives no reliable answer{where}: {next(iter(result.failures.values()))}. {remedy}"
+        )
+    if not np.isfinite(result.mean[~failed]).all():
+        raise undefined_target(question.target_text)
+    return result, row_of
+
+
+def _distinct_rows(columns: list[np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each row, shared by equal rows, and the first row with each number."""
+    codes, count = np.zeros(rows, dtype=np.int64), 1
+    for column in columns if rows > 1 else ():
+        digits, values = pd.factorize(column, use_na_sentinel=False)
+        if count * len(values) >= 2**62:
+            codes, seen = pd.factorize(codes)
+            count = len(seen)
+        codes, count = codes * len(values) + digits, count * len(values)
+    codes = pd.factorize(codes)[0] if rows > 1 else codes
+    return codes, np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+
+
+def _by_twin(structure: Structure, question: Question, request: Request) -> Estimate | None:
+    if request.method not in ("auto", "twin") or request.avoid_twin:
+        return None
+    try:
+        twin = compiled(structure, question, request.noise, patient=False)
+    except NoTables:
+        return None
+    except TooLargeError:
+        if request.method == "twin":
+            raise
+        return None
+    with progress(question.rows * structure.draw_count, "rows", request.progress_bar) as bar:
+        return twin.run(question, bar)
+
+
+def _by_running(structure: Structure, question: Question, request: Request) -> Estimate:
+    problem = prepare(Problem(structure, question, request.noise))
+    exact = request.method in ("auto", *EXACT)
+    try:
+        if exact:
+            check_enumerable(problem, patience=1 / 8 if request.method == "auto" else 1)
+    except (ModelError, TooLargeError):
+        if request.method in EXACT:
+            raise
+        exact = False
+    if request.also and (request.avoid_twin or not exact) and problem.units == 1:
+        problem = prepare(Problem(structure, question, request.noise, request.also))
+        exact = exact and _is_enumerable(problem)
+
+    while True:
+        try:
+            with progress(None, "enumerating" if exact else "sampling", request.progress_bar) as bar:
+                result = (
+                    enumerate_exactly(problem, bar)
+                    if exact
+                    else sample(problem, request.method, request.num_samples, request.seed, bar)
+                )
+            break
+        except Unsolved as unsolved:
+            if not (isinstance(problem.solve, Solver) and problem.solve.give_up_on_lines(unsolved.names)):
+                raise
+        except UndeterminedError as error:
+            # The tables can show that a site's response is irrelevant where its place in the graph cannot.
+            if not _twin_can_answer(structure, question, request):
+                raise error from None
+            problem.trusts_noise = True
+        except TooLargeError:
+            if not (exact and request.method == "auto"):
+                raise
+            exact = False
+    if NO_DRAW_FITS in result.failures.values():
+        _explain_why_nothing_fits(problem, request)
+    return replace(result, assumptions=problem.assumptions())
+
+
+def _is_enumerable(problem: Problem) -> bool:
+    try:
+        check_enumerable(problem, patience=1 / 64)
+    except (ModelError, TooLargeError):
+        return False
+    return True
+
+
+def _twin_can_answer(structure: Structure, question: Question, request: Request) -> bool:
+    try:
+        with progress(None, "", enabled=False) as bar:
+            compiled(structure, question, request.noise, patient=True).run(question, bar)
+    except (NoTables, TooLargeError):
+        return False
+    return True
+
+
+def _explain_why_nothing_fits(problem: Problem, request: Request) -> None:
+    """Raise a more exact error than "too rare", if there is one."""
+    question = problem.question
+    for event in problem.events:
+        is_equation = isinstance(event, Operation) and event.operator == "=="
+        if is_equation and any(problem.has_continuous_cause(variable.name) for variable in variables(event)):
+            raise ModelError(
+                f"The evidence {show(event)} is an exact equation in continuous quantities, which can be treated only "
+                "for a single site in the factual world. Make it a site of the model, or observe an interval."
+            )
+    # A target that needs no noise leaves only the evidence to be weighed.
+    evidence_only = replace(question, target=Constant(0.0))
+    with suppress(ModelError, TooLargeError):
+        estimate(problem.structure, evidence_only, replace(request, method="twin", also=(), avoid_twin=False))

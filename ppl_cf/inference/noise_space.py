@@ -1,0 +1,127 @@
+"""A problem as the samplers see it: standard normal noise, and a likelihood over it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_cf.inference.enumeration import abduct, predict
+from ppl_cf.inference.estimate import Estimate
+from ppl_cf.inference.evidence import check_units, weigh_events
+from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.units import Units
+from ppl_cf.language.question import show
+from ppl_cf.structure.structure import reach
+
+CELLS_PER_BATCH = 2**24
+
+
+class Outcomes(NamedTuple):
+    """By group and draw: the target, its log weight in each part of the plate, and other variables by label."""
+
+    values: np.ndarray
+    log_weight: np.ndarray
+    joint: dict[str, np.ndarray]
+
+
+class NoiseSpace:
+    """The noise that the evidence bears on, as points with axes for the case, the draw and the dimension.
+
+    A *case* is one part of the plate in one group: a posterior of its own. The rest of the noise keeps its prior, and
+    is drawn only when the target is wanted.
+    """
+
+    def __init__(self, problem: Problem, groups: np.ndarray, rng: np.random.Generator) -> None:
+        self.problem, self.groups, self.rng = problem, groups, rng
+        self.cases = len(groups) * problem.units
+        self.spans_worlds = any(variable.world for variable in problem.event_variables)
+        evidence = problem.scored | {variable.name for variable in problem.event_variables}
+        bearing = reach(evidence, lambda name: problem.sites[name].parents)
+        self.active, self.passive = [], []
+        for key in (key for key in problem.free_noise() if problem.has_noise(key[0])):
+            bears = key[0] in bearing and key[0] not in problem.known and not key[1]
+            everything = self.spans_worlds or (
+                problem.structure.opaque and evidence and key[0] not in problem.known and not key[1]
+            )
+            (self.active if bears or everything else self.passive).append(key)
+        # These can be drawn from their prior, and nothing else.
+        self.immovable = [
+            name for name, _ in problem.free_noise() if not problem.has_noise(name) and name in bearing
+        ]
+        self.sizes = [math.prod(problem.noise_shape(name)) // problem.units for name, _ in self.active]
+        self.dimension = max(sum(self.sizes), 1)
+
+    def prior(self, draws: int) -> np.ndarray:
+        return self.rng.standard_normal((self.cases, draws, self.dimension))
+
+    def likelihood(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log likelihood, and the distance from the hard evidence, by case and draw."""
+        parts = []
+        for units in self._batches(points, complete=False):
+            weights = np.stack(np.broadcast_arrays(units.log_weight, units.violation), axis=-1)
+            parts.append(weights.reshape(len(self.groups), -1, self.problem.units, 2))
+        log_likelihood, violation = (
+            np.concatenate(parts, axis=1).transpose(3, 0, 2, 1).reshape(2, self.cases, -1)
+        )
+        usable = np.isfinite(log_likelihood)
+        return np.where(usable, log_likelihood, 0.0), np.where(usable, violation, violation + 1)
+
+    def outcomes(self, points: np.ndarray) -> Outcomes:
+        """Take each point through abduction, action and prediction."""
+        problem, parts = self.problem, []
+        for units in self._batches(points, complete=True):
+            check_units(problem, units)
+            arrays = {
+                None: units.evaluate(problem.question.target),
+                "": units.final_log_weight,
+            } | joint_values(problem, units)
+            parts.append(
+                {key: array.reshape(len(self.groups), -1, *array.shape[1:]) for key, array in arrays.items()}
+            )
+        whole = {key: np.concatenate([part[key] for part in parts], axis=1) for key in parts[0]}
+        return Outcomes(whole.pop(None), whole.pop(""), whole)  # type: ignore[arg-type]
+
+    def _batches(self, points: np.ndarray, complete: bool) -> Iterator[Units]:
+        problem = self.problem
+        step = max(CELLS_PER_BATCH // (problem.cells() * len(self.groups)), 1)
+        for start in range(0, points.shape[1], step):
+            units = abduct(problem, self._units(points[:, start : start + step], complete))
+            for world in problem.worlds if complete or self.spans_worlds else ():
+                units = predict(problem, units, world)
+            yield weigh_events(problem, units)
+
+    def _units(self, points: np.ndarray, complete: bool) -> Units:
+        problem, draws = self.problem, points.shape[1]
+        count = len(self.groups) * draws
+        by_unit = points.reshape(len(self.groups), problem.units, draws, -1).swapaxes(1, 2)
+        blocks = np.split(by_unit, np.cumsum(self.sizes), axis=-1)
+        noise = {
+            key: block.reshape(count, *problem.noise_shape(key[0]))
+            for key, block in zip(self.active, blocks, strict=False)
+        }
+        if complete:
+            noise |= {
+                key: self.rng.standard_normal((count, *problem.noise_shape(key[0]))) for key in self.passive
+            }
+        return Units(np.repeat(self.groups, draws), noise, log_weight=np.zeros((count, problem.units)))
+
+    def by_group(self, by_case: np.ndarray) -> np.ndarray:
+        """From axes (case, draw) to (group, draw, part of the plate)."""
+        return by_case.reshape(len(self.groups), self.problem.units, -1).swapaxes(1, 2)
+
+
+def joint_values(problem: Problem, units: Units) -> dict[str, np.ndarray]:
+    """The variables to keep beside the target, by label."""
+    wanted = dict.fromkeys((*problem.also, *problem.variables)) if problem.also else ()
+    return {show(variable): units.value(variable) for variable in wanted}
+
+
+def with_error(estimate: Estimate, mcse: np.ndarray, ess: np.ndarray, problem: Problem) -> Estimate:
+    """Attach an error bar. Draws of a discrete target that all agree still leave room for a rarer value."""
+    whole_numbers = bool(problem.free_noise()) and (estimate.values == np.round(estimate.values)).all()
+    floor = 1 / np.maximum(ess, 1) if whole_numbers else np.zeros_like(ess)
+    return replace(
+        estimate, mcse=np.maximum(mcse, floor.reshape(floor.shape + (1,) * (mcse.ndim - floor.ndim)))
+    )

@@ -1,0 +1,93 @@
+"""Choose the order in which to sum variables out. The cost of exact inference depends on little else."""
+
+import heapq
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+Graph = dict[int, set[int]]
+
+
+class Ordering(NamedTuple):
+    variables: list[int]
+    largest: float  # cells in the largest table
+    cost: float  # cells in all tables; infinite if the order was abandoned at the limit
+
+
+def best_ordering(
+    scopes: Iterable[Collection[int]],
+    sizes: Mapping[int, int],
+    keep: Collection[int],
+    position: Mapping[int, int],
+    limit: int,
+    rows: int,
+) -> Ordering:
+    """Try heuristics, quickest first, for as long as a better order could save more than finding it takes."""
+    graph: Graph = {}
+    for scope in scopes:
+        for variable in scope:
+            graph.setdefault(variable, set()).update(scope)
+    for variable, neighbours in graph.items():
+        neighbours.discard(variable)
+
+    def table_size(graph: Graph, variable: int) -> tuple:
+        return (math.prod(map(sizes.__getitem__, graph[variable])), position[variable])
+
+    def new_edges(graph: Graph, variable: int) -> tuple:
+        neighbours = graph[variable]
+        if len(neighbours) > 64:
+            return (math.inf, len(neighbours))
+        added = sum(
+            sizes[one] * sum(map(sizes.__getitem__, neighbours - graph[one])) - sizes[one] ** 2
+            for one in neighbours
+        )
+        return (added, *table_size(graph, variable))
+
+    def model_order(graph: Graph, variable: int) -> tuple:
+        return (position[variable],)
+
+    best = None
+    for score in (table_size, model_order, new_edges):
+        ordering = _greedy({v: set(others) for v, others in graph.items()}, sizes, keep, score, limit)
+        best = (
+            ordering
+            if best is None or (ordering.cost, ordering.largest) < (best.cost, best.largest)
+            else best
+        )
+        if best.cost * rows < 2_000 * len(graph):
+            break
+    assert best is not None
+    return best
+
+
+def _greedy(
+    graph: Graph,
+    sizes: Mapping[int, int],
+    keep: Collection[int],
+    score: Callable[[Graph, int], tuple],
+    limit: int,
+) -> Ordering:
+    scores = {variable: score(graph, variable) for variable in graph if variable not in keep}
+    heap = [(value, variable) for variable, value in scores.items()]
+    heapq.heapify(heap)
+    order, largest, cost = [], 1.0, 0.0
+    while heap:
+        value, variable = heapq.heappop(heap)
+        if scores.get(variable) != value:
+            continue
+        neighbours = graph.pop(variable)
+        cells = sizes[variable] * math.prod(float(sizes[other]) for other in neighbours)
+        largest, cost = max(largest, cells), cost + cells
+        if cells > limit:
+            return Ordering(order, largest, math.inf)
+        order.append(variable)
+        del scores[variable]
+        for other in neighbours:
+            graph[other] |= neighbours
+            graph[other] -= {other, variable}
+        for other in neighbours:
+            # Scoring a hub again after each of its spokes would take quadratic time.
+            if other in scores and (len(graph[other]) <= 64 or len(graph[other]) % 64 == 0):
+                scores[other] = score(graph, other)
+                heapq.heappush(heap, (scores[other], other))
+    return Ordering(order, largest, cost)

@@ -1,0 +1,70 @@
+"""Run a sampler over a problem's groups, and move to a stronger one for the groups where it falls short."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tqdm import tqdm
+
+from ppl_cf.errors import TooLargeError
+from ppl_cf.inference.estimate import Estimate, merge
+from ppl_cf.inference.importance import ENOUGH_ESS, importance
+from ppl_cf.inference.mcmc import mcmc
+from ppl_cf.inference.noise_space import NoiseSpace
+from ppl_cf.inference.preparation import sum_out_own_noise
+from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.variational import svi
+
+_POINTS_PER_CHUNK = 2**23
+_MAX_POINTS = 2**29
+_MANY_CASES = 64
+
+
+def sample(problem: Problem, method: str, num_samples: int | None, seed: int, bar: tqdm) -> Estimate:
+    """Estimate every group by `method`: "importance", "mcmc", "svi" or "auto"."""
+    sum_out_own_noise(problem)
+    rng, everyone = np.random.default_rng(seed), np.arange(problem.groups)
+    whole = NoiseSpace(problem, everyone, rng)
+    few, batched = whole.cases <= _MANY_CASES, problem.structure.batched
+    draws = num_samples or (1_000 if not batched else 16_384 if few else 2_048)
+    least_ess = ENOUGH_ESS if method == "auto" or num_samples is None else min(50, num_samples / 10)
+    width = problem.units * (whole.dimension + 4)
+    parts: list[tuple[np.ndarray, Estimate]] = []
+
+    def attempt(groups: np.ndarray, draws: int, sampler: Callable[[NoiseSpace, int], Estimate]) -> Estimate:
+        if draws * width > _MAX_POINTS:
+            raise TooLargeError(
+                f"{draws:,} draws of {width:,} numbers each would not fit in memory. Ask for fewer with num_samples."
+            )
+        step = max(_POINTS_PER_CHUNK // (draws * width), 1)
+        for start in range(0, len(groups), step):
+            estimate = sampler(NoiseSpace(problem, groups[start : start + step], rng), draws)
+            parts.append((groups[start : start + step], estimate if few else estimate.compact()))
+            bar.update()
+        parts[:] = [(everyone, merge(parts, problem.groups))]
+        return parts[0][1]
+
+    def weighting(space: NoiseSpace, draws: int) -> Estimate:
+        return importance(space, draws, least_ess)
+
+    def chains(space: NoiseSpace, draws: int) -> Estimate:
+        return mcmc(space, draws, least_ess, bar)
+
+    if method == "mcmc":
+        return attempt(everyone, draws, chains)
+    if method == "svi":
+        return attempt(everyone, draws, lambda space, draws: svi(space, draws, least_ess, bar))
+
+    estimate = attempt(everyone, draws, weighting)
+    if num_samples is not None and method == "importance":
+        return estimate
+    # More draws are the cheaper remedy only while a fair share of them count.
+    most = draws * (8 if (method == "auto" and not whole.immovable) or not batched else 64)
+    failed = np.array(list(estimate.failures), dtype=int)
+    wanted = 2 * draws * least_ess / np.maximum(estimate.per_group["ess"][failed], 1e-9)
+    hopeful = (wanted <= most) | (method == "importance") | bool(whole.immovable)
+    if hopeful.any():
+        more = int(min(max(wanted[hopeful].max(), 2 * draws), most, max(_MAX_POINTS // 8 // width, draws)))
+        estimate = attempt(failed[hopeful], more, weighting)
+    if estimate.failures and method == "auto" and not whole.immovable:
+        estimate = attempt(np.array(list(estimate.failures)), max(draws, 1_000), chains)
+    return estimate

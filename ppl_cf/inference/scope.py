@@ -1,0 +1,69 @@
+"""Which sites a question needs in which worlds."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ppl_cf.language.terms import Variable, World
+from ppl_cf.structure.structure import Structure, reach
+
+FACTUAL: World = ()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """`needed` sites by world, and the `varying` ones among them: those that may differ from the factual world."""
+
+    needed: dict[World, set[str]]
+    varying: dict[World, set[str]]
+
+    def worlds_of(self, name: str) -> list[World]:
+        """The worlds in which a site's mechanism has to be run."""
+        return [world for world, names in self.varying.items() if name in names]
+
+
+def find_scope(
+    structure: Structure,
+    variables: Iterable[Variable],
+    evidence: Collection[str],
+    fixed: Collection[str],
+    cautious: bool,
+) -> Scope:
+    """Follow parents back from the variables and the evidence. `cautious` allows for paths not yet seen."""
+    sites, children = structure.sites, structure.children()
+    asked: dict[World, set[str]] = {FACTUAL: set(evidence)}
+    for variable in variables:
+        asked.setdefault(variable.world, set()).add(variable.name)
+
+    needed, varying = {FACTUAL: asked.pop(FACTUAL)}, {FACTUAL: set[str]()}
+    for world, names in asked.items():
+        forced = dict(world).keys()
+        seeds = {child for name in forced for child in children[name]}
+        if cautious:
+            names = set(sites)
+            seeds |= {
+                name for name, site in sites.items() if site.controls and _can_be_rerun(structure, name)
+            }
+        needed[world] = reach(names - forced, lambda name, forced=forced: sites[name].parents - forced)  # type: ignore[misc]
+        varying[world] = needed[world] & reach(
+            seeds - forced, lambda name, forced=forced: children[name] - forced
+        )  # type: ignore[misc]
+        varying[world] = {
+            name for name in varying[world] if sites[name].kind != "factor" and _can_be_rerun(structure, name)
+        }
+        # The rest is replayed from the factual world, which also shows the noise of what was observed.
+        needed[FACTUAL] |= {name for name in needed[world] if name not in varying[world] or name in fixed}
+    needed[FACTUAL] = varying[FACTUAL] = (
+        set(sites) if cautious else reach(needed[FACTUAL], lambda name: sites[name].parents)
+    )
+    return Scope(needed, varying)
+
+
+def _can_be_rerun(structure: Structure, name: str) -> bool:
+    """False for a site that can only be replayed, and that nothing was seen to affect."""
+    site = structure.sites[name]
+    return (
+        site.kind != "random"
+        or bool(site.categories)
+        or (site.has_quantiles and not site.event_dim)
+        or bool(structure.causes(name))
+    )

@@ -1,0 +1,133 @@
+"""A model's sites and graph, and the cost of a question."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from ppl_cf.inference.exact import check_enumerable
+from ppl_cf.inference.preparation import prepare
+from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.settings import log2_settings
+from ppl_cf.inference.twin import compiled
+from ppl_cf.inference.twin_network import NoTables
+from ppl_cf.language.question import Question
+from ppl_cf.language.terms import Constant, World, variables
+from ppl_cf.results.plan import QueryPlan
+from ppl_cf.session import Session
+from ppl_cf.structure.structure import reach
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+def _causes(session: Session) -> dict[str, list[str]]:
+    sites = session.structure.sites
+    order = {name: at for at, name in enumerate(sites)}
+    return session.run(
+        lambda: {name: sorted(session.structure.causes(name), key=order.__getitem__) for name in sites}
+    )
+
+
+def causes_in_order(session: Session, name: str) -> list[str]:
+    return _causes(session)[name]
+
+
+def site_table(session: Session) -> pd.DataFrame:
+    """One row for each site."""
+    causes, rows = _causes(session), {}
+    for name, site in session.structure.sites.items():
+        role = site.kind if site.kind != "random" else "hides its noise" if causes[name] else "noise"
+        role = (
+            "posterior draws"
+            if name in session.structure.draws
+            else f"{role}, observed"
+            if site.observed
+            else role
+        )
+        rows[name] = (
+            role,
+            ", ".join(causes[name]),
+            str(site.shape) if site.shape and site.kind != "factor" else "",
+        )
+    table = pd.DataFrame.from_dict(rows, orient="index", columns=["role", "parents", "shape"])
+    return table if table["shape"].any() else table.drop(columns="shape")
+
+
+def graph(session: Session) -> nx.DiGraph:
+    import networkx as nx
+
+    result = nx.DiGraph()
+    result.add_nodes_from((name, {"kind": site.kind}) for name, site in session.structure.sites.items())
+    result.add_edges_from((cause, name) for name, causes in _causes(session).items() for cause in causes)
+    return result
+
+
+def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph:
+    """The graph with a second copy of all that an action reaches. Nodes have a `role` and a `label`; edges may be `cut`."""
+    factual, action, sites = graph(session), dict(world), session.structure.sites
+    result = factual.copy()
+
+    def with_value(label: str, name: str, value: object) -> str:
+        return (
+            f"{label} = {session.vocabulary.label(name, value)}"
+            if isinstance(value, float) and value == value
+            else label
+        )
+
+    observed = {
+        variable.name: rows.item() if rows.size == 1 else np.nan
+        for variable, rows in evidence.observed.items()
+        if not variable.world
+    }
+    observed |= {
+        variable.name: np.nan
+        for event in evidence.events
+        for variable in variables(event)
+        if not variable.world
+    }
+    for name, site in sites.items():
+        is_noise = site.kind == "random" and not factual.in_degree(name)
+        role = (
+            "evidence"
+            if name in observed or site.observed or site.kind == "factor"
+            else "noise"
+            if is_noise
+            else "variable"
+        )
+        result.add_node(name, role=role, label=with_value(name, name, observed.get(name)))
+
+    reached = reach(action, factual.successors)
+    for name in (name for name in sites if name in reached and sites[name].kind != "factor"):
+        term = action.get(name)
+        label = with_value(f"{name}*", name, term.value if isinstance(term, Constant) else None)
+        result.add_node(
+            (name, "twin"), role="action" if name in action else "counterfactual", label=label, twin_of=name
+        )
+        for cause in factual.predecessors(name):
+            result.add_edge(
+                (cause, "twin") if cause in reached else cause, (name, "twin"), cut=name in action
+            )
+        if sites[name].kind == "random" and name not in action:
+            result.add_node((name, "noise"), role="noise", label=f"noise of {name}")
+            result.add_edges_from(((name, "noise"), copy) for copy in (name, (name, "twin")))
+    return result
+
+
+def plan(session: Session, question: Question) -> QueryPlan:
+    def work() -> QueryPlan:
+        try:
+            twin = compiled(session.structure, question, session.noise, patient=False)
+        except NoTables as reason:
+            problem = prepare(Problem(session.structure, question.take(slice(1)), session.noise))
+            check_enumerable(problem)
+            settings = 2 ** log2_settings(problem)
+            return QueryPlan(
+                question.text, "enumerate", settings, settings, f"no twin network, because {reason}"
+            )
+        summary = f"{twin.node_count:,} nodes, {twin.plan.variables:,} of them summed out in {len(twin.plan.steps):,} steps"
+        return QueryPlan(question.text, "twin", twin.plan.largest, twin.plan.cost, summary)
+
+    return session.run(work)

@@ -1,0 +1,22 @@
+"""What an exact answer would cost, before it is computed."""
+
+from dataclasses import dataclass
+
+from ppl_cf.results.report import Block, Report
+
+
+@dataclass(frozen=True, repr=False)
+class QueryPlan(Report):
+    """The result of `SCM.plan`. Sizes are in table cells, for one row of evidence."""
+
+    question: str
+    method: str
+    largest_table: float
+    cost: float
+    summary: str
+
+    def _report(self) -> tuple[str, list[Block]]:
+        return f"Plan for {self.question}", [
+            f"method {self.method}: {self.summary}",
+            f"largest table {self.largest_table:,.0f} cells, {self.cost:,.0f} in all",
+        ]

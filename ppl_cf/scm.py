@@ -1,0 +1,306 @@
+"""The entry point for a causal story that is written as a Pyro model."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import pyro
+import torch
+
+from ppl_cf import reports
+from ppl_cf.errors import ModelError, QueryError, suggestion
+from ppl_cf.inference.hidden_noise import Noise
+from ppl_cf.inference.methods import METHODS, Request
+from ppl_cf.isolation import isolated, peek_seed, resolve_seed
+from ppl_cf.language.question import Given, Query, world_of
+from ppl_cf.results.answer import Answer
+from ppl_cf.results.comparison import Comparison
+from ppl_cf.results.explanation import Explanation
+from ppl_cf.results.plan import QueryPlan
+from ppl_cf.results.report import Block, Report
+from ppl_cf.session import Session, as_draws
+from ppl_cf.structure.networks import read_network
+from ppl_cf.structure.program import Program
+
+if TYPE_CHECKING:
+    import networkx as nx
+    from matplotlib.axes import Axes
+
+    from ppl_cf.results.bounds import Bounds
+
+Do = Mapping[str, Any] | None
+MAX_SAMPLES = 10**8
+
+
+class SCM(Report):
+    """A structural causal model: an ordinary Pyro function, whose sample sites are the noise.
+
+    Parameters
+    ----------
+    model : callable
+        The Pyro model. It is called with `model_args` and `model_kwargs`.
+    noise : {"monotone", "gumbel", "independent"} or dict of these by site, optional
+        What to assume of a discrete site such as ``Bernoulli(p[x])``, which does not say how it would have responded
+        to other parents. Without it, a question that depends on this raises `UndeterminedError`.
+    states : dict of lists, optional
+        Names for the values 0, 1, 2 and so on of some sites.
+    posterior_samples : dict of tensors, optional
+        Draws of the model's parameters, as `pyro.infer.Predictive` takes them. Each draw is answered on its own.
+    num_chains : int
+        How many chains, laid end to end, those draws come from.
+
+    Examples
+    --------
+    >>> def wet_grass():
+    ...     rain = pyro.sample("rain", dist.Bernoulli(0.3))
+    ...     sprinkler = pyro.sample("sprinkler", dist.Bernoulli(0.2))
+    ...     pyro.deterministic("wet", torch.maximum(rain, sprinkler))
+    >>> cf.SCM(wet_grass).query("wet(rain=0)", given={"wet": 1})
+    wet(rain=0) given wet == 1
+      mean 0.45455
+      P(0) = 0.54545, P(1) = 0.45455
+      method twin: exact
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        model_args: Sequence[Any] = (),
+        model_kwargs: Mapping[str, Any] | None = None,
+        noise: Noise = None,
+        states: Mapping[str, Sequence[Any]] | None = None,
+        posterior_samples: Mapping[str, Any] | None = None,
+        num_chains: int = 1,
+    ) -> None:
+        if not callable(model):
+            raise ModelError(
+                f"The model must be a function, such as SCM(story) and not SCM(story()); got {model!r}."
+            )
+        if not isinstance(model_args, tuple | list):
+            raise ModelError(f"model_args must be a tuple, such as (x,); got {type(model_args).__name__}.")
+        self._program = Program(model, tuple(model_args), dict(model_kwargs or {}))
+        noise = dict(noise) if isinstance(noise, Mapping) else noise
+        self._settings = (noise, dict(states or {}), as_draws(posterior_samples, num_chains), num_chains)
+        self._latest: Session | None = Session(self._program, *self._settings)
+
+    @classmethod
+    def from_network(cls, path_or_pgmpy_model: Any, noise: Noise = None) -> SCM:
+        """Read a Bayesian network from a BIF, XMLBIF, XDSL or Hugin file, or from a pgmpy model.
+
+        State names are kept. Files need pgmpy, which is in the `networks` extra.
+
+        Examples
+        --------
+        >>> scm = cf.SCM.from_network("asia.bif", noise="monotone")  # doctest: +SKIP
+        >>> scm.query("lung(smoke='no') == 'yes'", given={"smoke": "yes", "lung": "yes"})  # doctest: +SKIP
+        """
+        network = read_network(path_or_pgmpy_model)
+        return cls(network, noise=noise, states=network.states)
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        """The Pyro model."""
+        return self._program.model
+
+    def _session(self) -> Session:
+        """The model as it is now: it is read again if anything that it can read has changed."""
+        session = self._latest
+        if session is None or not session.is_current():
+            self._latest = session = Session(self._program, *self._settings)
+        return session
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process has its own parameter store, so the values travel with the model.
+        with isolated():
+            params = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
+        return vars(self) | {
+            "_program": replace(self._program, params=params | dict(self._program.params)),
+            "_latest": None,
+        }
+
+    def query(
+        self,
+        target: str | Query,
+        *,
+        do: Do = None,
+        given: Given = None,
+        method: str = "auto",
+        num_samples: int | None = None,
+        seed: int | None = None,
+        progress_bar: bool = True,
+    ) -> Answer:
+        """Answer a question about what is, would be or would have been.
+
+        Parameters
+        ----------
+        target : str or query from `cf.queries`
+            A quantity or an event, such as ``"Y(X=1)"``, ``"Y(X=1) - Y(X=0)"`` or ``"Y(X=0) == 0"``.
+        do : dict, optional
+            Puts the whole target in the world where these sites are set.
+        given : str, dict or DataFrame, optional
+            The evidence: an event, factual values, or a table of them, with NaN for what was not observed.
+        method : {"auto", "twin", "enumerate", "importance", "mcmc", "svi"}
+            "auto" is exact where that is affordable, and otherwise samples until the diagnostics pass.
+        num_samples, seed : int, optional
+            For sampling. With no seed, it follows torch's global random state.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.feeder import feeder
+        >>> cf.SCM(feeder).query("L", do={"B": 0}, given=pd.DataFrame({"L": [1, 0]})).mean.round(3).tolist()
+        [0.667, 0.0]
+        """
+        session = self._session()
+        answer = session.answer(
+            session.question(target, do, given), _request(session, method, num_samples, seed, progress_bar)
+        )
+        if not answer.is_exact:
+            resolve_seed(seed)  # only sampling moves the global random state on
+        return answer
+
+    def explain(
+        self,
+        target: str | Query,
+        *,
+        do: Do = None,
+        given: Given = None,
+        method: str = "auto",
+        num_samples: int | None = None,
+        seed: int | None = None,
+    ) -> Explanation:
+        """Answer a question as `query` does, and show abduction, action and prediction step by step.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.feeder import feeder
+        >>> cf.SCM(feeder).explain("L(B=0)", given={"L": 1}).action.values.tolist()
+        [['B=0', 'B', 'f(W, D)', '0']]
+        """
+        session = self._session()
+        return reports.explain(
+            session, session.question(target, do, given), _request(session, method, num_samples, seed)
+        )
+
+    def compare(
+        self,
+        target: str | Query,
+        *,
+        do: Do = None,
+        given: Given = None,
+        methods: Sequence[str] | None = None,
+        num_samples: int | Sequence[int] = (1_000, 10_000),
+        seed: int | None = None,
+    ) -> Comparison:
+        """Answer a question by several methods and numbers of draws, and measure each against the exact answer.
+
+        By default it uses every method that applies. One that fails, or fails its diagnostics, is listed with the reason.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.crow import crow
+        >>> table = cf.SCM(crow).compare("W(B=1)", given={"B": 0}, methods=["enumerate", "mcmc"], seed=0).table
+        >>> table["method"].tolist()
+        ['enumerate', 'mcmc', 'mcmc']
+        """
+        session, seed = self._session(), resolve_seed(seed)
+        counts = [num_samples] if isinstance(num_samples, numbers.Number) else list(num_samples)  # type: ignore[arg-type]
+        names = METHODS[1:] if methods is None else [methods] if isinstance(methods, str) else methods
+        requests = [_request(session, method, count, seed) for method in names for count in counts]  # type: ignore[arg-type]
+        return reports.compare(
+            session, session.question(target, do, given), requests, only_those_that_apply=methods is None
+        )
+
+    def plan(self, target: str | Query, *, do: Do = None, given: Given = None) -> QueryPlan:
+        """What an exact answer would cost, without computing it. Raises if there is no affordable one.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.crow import crow
+        >>> cf.SCM(crow).plan("W(B=1)", given={"B": 0}).method
+        'twin'
+        """
+        session = self._session()
+        return reports.plan(session, session.question(target, do, given))
+
+    def bounds(self, target: str | Query, *, do: Do = None, given: Given = None) -> Bounds:
+        """The range of answers over every way in which the discrete sites might hide their noise."""
+        session = self._session()
+        question = session.question(target, do, given)
+        tables = session.run(session.structure.tables)
+        raise NotImplementedError((question, tables))
+
+    def sample(self, n: int, do: Do = None, seed: int | None = None) -> pd.DataFrame:
+        """Simulate `n` units, with one column for each site or element. What the model observes is drawn afresh.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.feeder import feeder
+        >>> cf.SCM(feeder).sample(100, do={"D": 1}, seed=0)["L"].unique().tolist()
+        [1]
+        """
+        session = self._session()
+        return reports.simulate(
+            session, _count("n", n, least=0), world_of(do, session.vocabulary), resolve_seed(seed)
+        )
+
+    @property
+    def graph(self) -> nx.DiGraph:
+        """The sites and what each reads, as a networkx graph. Each node has a `kind`: random, deterministic or factor.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.feeder import feeder
+        >>> sorted(cf.SCM(feeder).graph.predecessors("B"))
+        ['D', 'W']
+        """
+        return reports.graph(self._session())
+
+    def plot(self, do: Do = None, given: Given = None, ax: Axes | None = None) -> Axes:
+        """Draw the causal graph; with `do`, the twin network, with its shared noise, evidence and cut edges.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.crow import crow
+        >>> ax = cf.SCM(crow).plot(do={"B": 1}, given={"B": 0})
+        """
+        from ppl_cf.plots.graphs import plot_graph
+
+        session = self._session()
+        return plot_graph(
+            reports.twin_graph(session, world_of(do, session.vocabulary), session.question("0", None, given)),
+            ax,
+        )
+
+    def _report(self) -> tuple[str, list[Block]]:
+        session = self._session()
+        name = getattr(self.model, "__name__", type(self.model).__name__)
+        blocks: list[Block] = [reports.site_table(session)]
+        if session.noise:
+            blocks.append(f"noise: {session.noise}")
+        if session.structure.draws:
+            blocks.append(f"{session.structure.draw_count:,} posterior draws")
+        return f"SCM({name})", blocks
+
+
+def _request(
+    session: Session, method: str, num_samples: int | None, seed: int | None, progress_bar: bool = False
+) -> Request:
+    if method not in METHODS:
+        raise QueryError(f"There is no method {method!r}. {suggestion(method, METHODS)}")
+    draws = None if num_samples is None else _count("num_samples", num_samples, least=10)
+    return Request(session.noise, method, draws, peek_seed(seed), progress_bar)
+
+
+def _count(argument: str, value: Any, least: int) -> int:
+    if (
+        not isinstance(value, numbers.Real | torch.Tensor)
+        or not least <= float(value) <= MAX_SAMPLES
+        or float(value) % 1
+    ):
+        raise QueryError(f"{argument} must be a whole number from {least} to {MAX_SAMPLES:,}; got {value!r}.")
+    return int(float(value))

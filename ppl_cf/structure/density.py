@@ -1,0 +1,50 @@
+"""Score a site's fixed value, with the checks that Pyro's validation would have made."""
+
+from typing import Any
+
+import torch
+
+from ppl_cf.structure import finite
+from ppl_cf.structure.reader import Site
+from ppl_cf.structure.statements import Statement
+
+
+def position(site: Site, value: torch.Tensor) -> torch.Tensor:
+    """Where a value stands in the site's list; -1 for a vector that is not one-hot."""
+    if not site.event_dim:
+        return value
+    one_hot = (value.sum(-1) == 1) & (value.abs().sum(-1) == 1) & (value.amax(-1) == 1)
+    return torch.where(value.isnan().any(-1), torch.nan, torch.where(one_hot, value.argmax(-1), -1).double())
+
+
+def log_density(statement: Statement, site: Site) -> torch.Tensor:
+    """By element: 0 where no value is fixed, -inf outside the support, NaN for invalid parameters."""
+    fn, value = statement.fn, statement.fixed.expand(site.shape)
+    unfixed = value.isnan().reshape(*site.batch_shape, -1).all(-1)
+    if site.categories:
+        density = finite.at(finite.probabilities(fn, site.categories), position(site, value)).log()
+    else:
+        inside = fn.support.check(value)
+        density = fn.log_prob(
+            value.to(site.example.dtype if site.example.is_floating_point() else torch.get_default_dtype())
+        )
+        density = torch.where(inside, density.double(), -torch.inf)
+    density = torch.where(unfixed, 0.0, torch.where(has_valid_parameters(fn), density, torch.nan))
+    scale = torch.as_tensor(statement.message["scale"])
+    return density * scale.reshape(scale.shape + (1,) * (statement.message["fn"].event_dim - site.event_dim))
+
+
+def has_valid_parameters(fn: Any) -> torch.Tensor:
+    """Whether the parameters that the distribution was given meet their constraints, by element."""
+    valid = torch.tensor(True)
+    for name, constraint in getattr(fn, "arg_constraints", {}).items():
+        given = vars(fn).get(name)
+        # Checks on matrices need Python's `if`, and a bad matrix fails its factorisation anyway.
+        if (
+            isinstance(given, torch.Tensor)
+            and not torch.distributions.constraints.is_dependent(constraint)
+            and constraint.event_dim < 2
+        ):
+            valid = valid & constraint.check(given)
+    base = getattr(fn, "base_dist", None)
+    return valid if base is None or base.batch_shape != fn.batch_shape else valid & has_valid_parameters(base)

@@ -1,0 +1,91 @@
+"""Distributions with a short list of values: their exact probabilities, and how noise picks a value."""
+
+from typing import Any
+
+import torch
+from torch import distributions as td
+from torch.special import log_ndtr, ndtr, ndtri, xlog1py, xlogy
+
+MAX_TRIALS = 200  # a Binomial with more is treated as a count
+
+
+def count_categories(fn: Any) -> int:
+    """How many values the distribution lists, 0, 1, 2 and so on, or 0 if it lists none."""
+    if isinstance(fn, td.Bernoulli):
+        return 2
+    if isinstance(fn, td.Categorical | td.OneHotCategorical):
+        return fn.param_shape[-1]
+    support = getattr(fn, "support", None)
+    if getattr(fn, "has_enumerate_support", False) and isinstance(support, td.constraints.integer_interval):
+        most = int(torch.as_tensor(support.upper_bound).max())
+        return most + 1 if most <= MAX_TRIALS and torch.as_tensor(support.lower_bound).min() >= 0 else 0
+    return 0
+
+
+def probabilities(fn: Any, categories: int) -> torch.Tensor:
+    """The probabilities along a last axis, in float64. Not from `log_prob`, which turns 0 into 1e-7."""
+    if isinstance(fn, td.OneHotCategorical):
+        fn = fn._categorical
+    from_probs = "probs" in vars(fn)
+    if isinstance(fn, td.Bernoulli):
+        if from_probs:
+            probs = fn.probs.double()
+            return torch.stack([1 - probs, probs], dim=-1)
+        return torch.stack([-fn.logits, fn.logits], dim=-1).double().sigmoid()
+    if isinstance(fn, td.Categorical):
+        probs = fn.probs.double() if from_probs else fn.logits.double().exp()
+        if probs.shape[-1] < categories:
+            probs = torch.nn.functional.pad(probs, (0, categories - probs.shape[-1]))
+    elif isinstance(fn, td.Binomial):
+        counts, trials = torch.arange(categories).double(), fn.total_count.double()[..., None]
+        chance = (fn.probs.double() if from_probs else fn.logits.double().sigmoid())[..., None]
+        ways = (trials + 1).lgamma() - (counts + 1).lgamma() - (trials - counts + 1).lgamma()
+        probs = torch.where(
+            counts <= trials, (ways + xlogy(counts, chance) + xlog1py(trials - counts, -chance)).exp(), 0
+        )
+    else:
+        counts = torch.arange(float(categories)).reshape(-1, *(1,) * len(fn.batch_shape))
+        probs = torch.where(fn.support.check(counts), fn.log_prob(counts).double().exp(), 0).movedim(0, -1)
+    return probs / probs.sum(-1, keepdim=True)
+
+
+def at(probs: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """The entries of the last axis at `index`, and 0 where that is no position on it."""
+    return torch.where(index[..., None] == torch.arange(probs.shape[-1]), probs, 0).sum(-1)
+
+
+# All noise is standard normal underneath, so that every sampler works in one space.
+
+
+def monotone_choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """The value whose stretch of the CDF holds the noise. Each tail is counted from its own end."""
+    tail = ndtr(-noise.abs())[..., None]
+    from_below = (probs.cumsum(-1)[..., :-1] <= tail).sum(-1)
+    from_above = (probs.flip(-1).cumsum(-1)[..., :-1] <= tail).sum(-1)
+    return torch.where(noise < 0, from_below, probs.shape[-1] - 1 - from_above).double()
+
+
+def monotone_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+    """A draw of the noise given that it picked `index`, made from the spare noise."""
+    side = torch.arange(probs.shape[-1]) - index[..., None]
+    return noise_between((probs * (side < 0)).sum(-1), at(probs, index), (probs * (side > 0)).sum(-1), spare)
+
+
+def noise_between(
+    below: torch.Tensor, inside: torch.Tensor, above: torch.Tensor, spare: torch.Tensor
+) -> torch.Tensor:
+    """Squeeze normal noise into the stretch that has the given probabilities below, inside and above it."""
+    lower, upper = below + ndtr(spare) * inside, above + ndtr(-spare) * inside
+    return torch.where(lower < upper, ndtri(lower), -ndtri(upper))
+
+
+def gumbel_choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Gumbel-max, as a race: each value has an exponential clock that runs at its probability."""
+    return torch.where(probs > 0, -log_ndtr(-noise) / probs, torch.inf).argmin(-1).double()
+
+
+def gumbel_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+    """A draw of the clocks given the winner: the others had time left, and exponentials have no memory."""
+    clocks = -log_ndtr(-spare)
+    lost = index[..., None] != torch.arange(probs.shape[-1])
+    return ndtri(-torch.expm1(-(at(clocks, index)[..., None] * probs + clocks * lost)))

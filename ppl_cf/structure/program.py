@@ -1,0 +1,77 @@
+"""The user's model with its arguments, run for one unit or for a batch of them."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.poutine import substitute
+
+from ppl_cf.errors import Error, ModelError
+
+Tensors = dict[Any, torch.Tensor]
+Arrays = dict[Any, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A Pyro model and the arguments to call it with."""
+
+    model: Callable[..., Any]
+    args: tuple = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    params: Tensors = field(default_factory=dict)  # used in place of the parameter store's
+
+    def __call__(self) -> None:
+        model = substitute(self.model, data=self.params) if self.params else self.model
+        model(*self.args, **self.kwargs)
+
+
+class ModelFailure(ModelError):
+    """The user's own code raised an exception."""
+
+
+@contextmanager
+def blame_model(when: str, remedy: str) -> Iterator[None]:
+    """Report an exception from the user's model as a ModelError, with the original as its cause."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        cause = (str(error).strip().splitlines() or [""])[0][:300]
+        raise ModelFailure(f"The model raised {type(error).__name__} {when}: {cause}. {remedy}") from error
+
+
+def run_as_batch(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int, chunk: int) -> Arrays:
+    """Run all units at once.
+
+    Under `torch.vmap` the model sees the shapes of a single run, so `.sum()`, indexing and plates keep their
+    meaning. Whatever cannot be batched, such as `if` or NumPy, raises instead of giving a wrong value.
+    """
+    batched = torch.vmap(lambda tensors, _: unit(tensors), randomness="different")
+    parts = []
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        for start in range(0, count, chunk):
+            rows = {key: torch.tensor(array[start : start + chunk]) for key, array in inputs.items()}
+            parts.append(batched(rows, torch.empty(min(chunk, count - start))))
+    if len(parts) == 1:
+        return {key: tensor.contiguous().numpy() for key, tensor in parts[0].items()}
+    return {key: torch.cat([part[key] for part in parts]).numpy() for key in parts[0]}
+
+
+def run_one_by_one(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int) -> Arrays:
+    """Run the units in turn. An output that a run lacks is NaN there."""
+    outputs: dict[Hashable, np.ndarray] = {}
+    tensors = {key: torch.tensor(array) for key, array in inputs.items()}
+    with torch.no_grad():
+        for row in range(count):
+            for key, value in unit({key: tensor[row] for key, tensor in tensors.items()}).items():
+                if key not in outputs:
+                    outputs[key] = np.full((count, *value.shape), np.nan)
+                outputs[key][row] = value.detach().numpy()
+    return outputs

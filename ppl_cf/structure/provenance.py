@@ -1,0 +1,129 @@
+"""Follow each site's value through the tensor operations of a run, and notice where it leaves them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+Sources = frozenset[str]
+NONE: Sources = frozenset()
+STRAY_RANDOMNESS = "<randomness outside a site>"
+
+# These say nothing of a tensor's contents.
+_METADATA = {
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")
+    ),
+    *(
+        getattr(torch.Tensor, name)
+        for name in ("dim", "size", "numel", "is_floating_point", "is_complex", "__len__")
+    ),
+    torch.numel,
+    torch.is_floating_point,
+    torch.result_type,
+}
+_SHAPED_LIKE_FIRST = {
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "full_like",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_tensor",
+}
+_RANDOM = {
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "gumbel_softmax"),
+    *("bernoulli", "normal", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
+    *("bernoulli_", "normal_", "uniform_", "exponential_", "random_", "cauchy_", "geometric_", "log_normal_"),
+}
+# The shape of the result tells on the contents, and shapes are read freely.
+_SHAPE_FROM_CONTENTS = {
+    *(
+        "nonzero",
+        "argwhere",
+        "masked_select",
+        "unique",
+        "unique_consecutive",
+        "bincount",
+        "repeat_interleave",
+    ),
+    *("arange", "linspace", "zeros", "ones", "empty", "full", "eye"),
+}
+
+
+class Provenance(TorchFunctionMode):
+    """Records the sites that each tensor was computed from.
+
+    A value that turns into a Python or NumPy one (`if`, `int()`, `.item()`, `.numpy()`) cannot be followed.
+    Its sites join `escaped`, and anything later in the run may depend on them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.escaped: Sources = NONE
+        self.paused = False
+        self._sources: dict[int, Sources] = {}
+        self._written: dict[int, Sources] = {}  # by the base of the views that were changed in place
+        self._keep_alive: list[torch.Tensor] = []  # so that no id is used twice
+
+    def mark(self, tensor: torch.Tensor, sources: Sources) -> None:
+        self._sources[id(tensor)] = sources
+        self._keep_alive.append(tensor)
+
+    def sources(self, values: Iterable[Any]) -> Sources:
+        """The sites behind the tensors among some values, however nested."""
+        found = NONE
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                found |= self._sources.get(id(value), NONE)
+                if self._written:
+                    found |= self._written.get(id(_base(value)), NONE)
+            elif isinstance(value, list | tuple):
+                found |= self.sources(value)
+            elif isinstance(value, slice):
+                found |= self.sources((value.start, value.stop, value.step))
+        return found
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if self.paused or func in _METADATA:
+            return result
+        name = getattr(func, "__name__", "")
+        sources = self.sources((*args[name in _SHAPED_LIKE_FIRST :], *kwargs.values()))
+        if name in _RANDOM or ("dropout" in name and kwargs.get("training")):
+            sources |= {STRAY_RANDOMNESS}
+        if not sources:
+            return result
+
+        in_place = name == "__setitem__" or (name.endswith("_") and bool(args) and result is args[0])
+        if in_place or kwargs.get("out") is not None or kwargs.get("inplace"):
+            base = _base(args[0] if in_place else result)
+            self._written[id(base)] = self._written.get(id(base), NONE) | sources
+            self._keep_alive.append(base)
+            return result
+        for output in result if isinstance(result, list | tuple) else (result,):
+            if isinstance(output, torch.Tensor):
+                self.mark(output, sources)
+            else:
+                self.escaped |= sources
+        if name in _SHAPE_FROM_CONTENTS or (name == "where" and len(args) + len(kwargs) == 1):
+            self.escaped |= sources
+        elif name == "__getitem__":
+            self.escaped |= self.sources(_shaping(args[1]))
+        return result
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _shaping(index: Any) -> list[Any]:
+    """The parts of an index that decide the shape of the result: masks and slices."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return [part for part in parts if isinstance(part, slice) or getattr(part, "dtype", None) == torch.bool]

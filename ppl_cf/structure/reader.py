@@ -1,0 +1,211 @@
+"""Learn a model's sites, and what each may depend on, by running it."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import distributions as td
+
+from ppl_cf.errors import ModelError
+from ppl_cf.structure.finite import count_categories, probabilities
+from ppl_cf.structure.program import Program
+from ppl_cf.structure.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sources
+from ppl_cf.structure.quantiles import quantiles
+from ppl_cf.structure.statements import Intercept, Kind, Statement
+
+_HOLD_ONLY_TENSORS = (td.Bernoulli, td.Categorical, td.Normal)
+
+
+@dataclass(eq=False)
+class Site:
+    """What the runs so far have shown about one site."""
+
+    name: str
+    kind: Kind
+    example: torch.Tensor  # a value that it took
+    shape: tuple[int, ...]
+    observation: np.ndarray | None = None  # what the model itself observes here, with NaN where it is masked
+    categories: int = 0  # the number of values of a random site that lists them
+    possible_values: int = 0  # how many of them have a chance, in the last run that reached it
+    discrete: bool = False
+    has_quantiles: bool = False
+    event_dim: int = 0
+    in_plate: bool = False
+    inputs: Sources = NONE  # sites whose values flow into it as tensors
+    controls: Sources = NONE  # sites whose values had escaped into Python when it was reached
+    probs: np.ndarray | None = None  # of a site that lists its values and depends on nothing
+
+    @property
+    def observed(self) -> bool:
+        return self.observation is not None
+
+    @property
+    def parents(self) -> Sources:
+        """Every site that it may depend on."""
+        return self.inputs | self.controls
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.shape[: len(self.shape) - self.event_dim]
+
+    def cast(self, value: torch.Tensor) -> torch.Tensor:
+        """Values in the dtype that the model uses here, unless that would change them."""
+        converted = value.to(self.example.dtype)
+        return (
+            converted
+            if converted.is_floating_point() or bool((converted == value).all())
+            else value.to(torch.get_default_dtype())
+        )
+
+    def encode(self, index: np.ndarray) -> np.ndarray:
+        """The values at some positions in its list."""
+        return np.eye(self.categories)[index] if self.event_dim else index.astype(float)
+
+
+class Reader:
+    """Runs a model with provenance tracked, and accumulates what it sees."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.sites: dict[str, Site] = {}
+        self.escaped: Sources = NONE
+
+    def run(
+        self, choose: Callable[[Statement], torch.Tensor | None] = lambda _: None
+    ) -> dict[str, torch.Tensor]:
+        """Run once and return the values. Where `choose` gives None, a site takes a value of its own."""
+        tracker, values = Provenance(), {}
+
+        def visit(statement: Statement) -> torch.Tensor:
+            if statement.name in values:
+                raise ModelError(f"The model has two sites named {statement.name!r}. Give each its own name.")
+            tracker.paused = True
+            site = self._note(statement, tracker)
+            value = choose(statement)
+            values[site.name] = value = _own_value(statement) if value is None else value
+            value = value.clone()  # the model may change it in place, or pass it on as another site
+            tracker.mark(value, frozenset([site.name]))
+            tracker.paused = False
+            return value
+
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
+            with torch.no_grad(), tracker, Intercept(visit):
+                self.program()
+            drew = random.getstate() != python_state or not all(
+                map(np.array_equal, np.random.get_state(), numpy_state)
+            )
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+        if drew or STRAY_RANDOMNESS in tracker.escaped:
+            raise stray_randomness("The model")
+        self.escaped |= tracker.escaped
+        return values
+
+    def _note(self, statement: Statement, tracker: Provenance) -> Site:
+        site = self.sites.get(statement.name) or self.sites.setdefault(statement.name, _describe(statement))
+        if site.kind != statement.kind:
+            # Random in one branch and computed in another.
+            site = self.sites[site.name] = (
+                site if site.kind == "random" else _merged(_describe(statement), site)
+            )
+        fn, message = statement.fn, statement.message
+        site.controls |= tracker.escaped
+        if statement.kind != "random" or isinstance(fn, _HOLD_ONLY_TENSORS):
+            site.inputs |= tracker.sources(vars(fn).values())
+        else:
+            site.inputs |= _sources_of_density(statement, site, tracker)
+        if site.kind == "factor":
+            site.inputs |= tracker.sources((message["scale"], statement.masks))
+        elif site.observed and tracker.sources((message["value"], message["scale"], statement.masks)):
+            raise ModelError(
+                f"What the model observes at {site.name!r} depends on other sites. "
+                "State that evidence with pyro.factor, or as an event in given=."
+            )
+        if STRAY_RANDOMNESS in site.inputs:
+            raise stray_randomness(f"The site {site.name!r}")
+
+        if statement.kind == "random":
+            if site.categories and tracker.sources([getattr(fn, "total_count", None)]):
+                site.categories = 0  # how many values it has depends on other sites
+            if site.categories:
+                site.categories = max(site.categories, count_categories(fn))
+            site.probs = None
+            if site.categories and not site.inputs:
+                probs = probabilities(fn, site.categories).numpy()
+                site.possible_values = int(probs.reshape(-1, site.categories).any(axis=0).sum())
+                site.probs = None if site.controls else probs
+        return site
+
+
+def stray_randomness(subject: str) -> ModelError:
+    return ModelError(
+        f"{subject} uses random numbers from outside pyro.sample (such as torch.rand, NumPy, `random` or dropout), "
+        "which cannot be carried into another world. Draw them with pyro.sample."
+    )
+
+
+def _merged(site: Site, earlier: Site) -> Site:
+    site.inputs, site.controls = earlier.inputs, earlier.controls
+    return site
+
+
+def _own_value(statement: Statement) -> torch.Tensor:
+    if statement.kind == "deterministic":
+        return statement.computed
+    message = statement.message
+    if message["value"] is None:
+        return message["fn"].sample()
+    value = torch.as_tensor(message["value"])
+    return torch.where(value.isnan(), message["fn"].sample(), value) if value.isnan().any() else value
+
+
+def _describe(statement: Statement) -> Site:
+    fn, message, name = statement.fn, statement.message, statement.name
+    if not isinstance(fn, td.Distribution):
+        raise ModelError(
+            f"The site {name!r} draws from {fn!r}, which is no distribution. Use pyro.distributions."
+        )
+    if not hasattr(message["fn"], "event_dim"):
+        raise ModelError(
+            f"The site {name!r} uses torch.distributions. Use the same class from pyro.distributions."
+        )
+    example = _own_value(statement).detach().clone()
+    site = Site(name, statement.kind, example, tuple(example.shape))
+    if statement.kind == "deterministic":
+        if not statement.masks and fn.log_density.any():
+            raise ModelError(
+                f"The Delta site {name!r} has a log_density. Put that in a pyro.factor of its own."
+            )
+        # pyro.deterministic "observes" its own value. Any other value is evidence.
+        if message["is_observed"] and torch.as_tensor(message["value"]).data_ptr() != fn.v.data_ptr():
+            site.observation = statement.fixed.expand(site.shape).numpy()
+    elif statement.kind == "random":
+        if message["is_observed"]:
+            site.shape = tuple(torch.broadcast_shapes(site.shape, message["fn"].shape()))
+            site.observation = statement.fixed.expand(site.shape).numpy()
+        if not site.observed and not bool(torch.as_tensor(message["scale"]).eq(1).all()):
+            raise ModelError(
+                f"The unobserved site {name!r} is under poutine.scale. Scale only the observations."
+            )
+        site.categories, site.event_dim = count_categories(fn), len(fn.event_shape)
+        site.discrete = bool(site.categories) or fn.support.is_discrete
+        site.has_quantiles = isinstance(fn, _HOLD_ONLY_TENSORS) or quantiles(fn) is not None
+        site.in_plate = bool(message["cond_indep_stack"])
+    return site
+
+
+def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -> Sources:
+    """The sites behind a distribution that may keep its parameters anywhere: those that its density reads."""
+    escaped_before, tracker.escaped, tracker.paused = tracker.escaped, NONE, False
+    try:
+        density = statement.fn.log_prob(site.example)
+    except NotImplementedError:
+        density = None
+    tracker.paused = True
+    sources = tracker.sources([density, *vars(statement.fn).values()]) | tracker.escaped
+    tracker.escaped = escaped_before
+    return sources
