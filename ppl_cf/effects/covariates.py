@@ -44,7 +44,8 @@ class Numeric:
             if np.ptp(present)
             else 1
         )
-        column = cls(name, np.array([low - reach, high + reach]), float(median), 0, 1, np.zeros(2), 0)
+        fences = np.array([-_fence(-present, -low, reach), _fence(present, high, reach)])
+        column = cls(name, fences, float(median), 0, 1, np.zeros(2), 0)
         drawn_in = column._drawn_in(present)
         column.centre = float(drawn_in.mean())
         # A rare flag would otherwise stand dozens of standard deviations high.
@@ -196,6 +197,12 @@ def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical |
             f"into numbers or dates, or merge its labels into at most {min(MAX_LEVELS, len(codes) // 2)} groups."
         )
     return Categorical.of(name, codes, spellings)
+
+
+def _fence(values: np.ndarray, edge: float, reach: float) -> float:
+    """Where the upper tail ends: at its first wide gap beyond `edge`, and within five times `reach` of it."""
+    tail = np.append(np.sort(values[(values >= edge) & (values <= edge + 4.5 * reach)]), np.inf)
+    return float(tail[np.argmax(np.diff(tail) > np.maximum(reach, tail[:-1] - edge))] + reach / 2)
 
 
 def _indicator(flags: np.ndarray, share: np.ndarray | float) -> np.ndarray:

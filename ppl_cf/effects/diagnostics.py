@@ -131,7 +131,7 @@ class Diagnostics:
     def balance(self, contrast: tuple[int, int]) -> dict[str, pd.Series]:
         """Standardised mean differences between two arms: of the covariates, of Phi, and after weighting."""
         units, overlap = self.sample(20_000), self.posterior.overlap
-        log_odds, surface = overlap.log_odds(units.x), self.posterior.surface
+        log_odds, surface = overlap.log_odds(units.x), self.posterior.ensemble.surfaces[0]
         names = [
             name
             for name, span in self.schema.covariates.spans().items()

@@ -5,25 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import expit
 from tqdm import tqdm
 
 from ppl_cf.effects import terms
 from ppl_cf.effects.gram import SHARED, Columns
 from ppl_cf.effects.likelihood import Binary, Likelihood, Spread
-from ppl_cf.effects.representation import Surface
+from ppl_cf.effects.representation import Ensemble, Surface
 from ppl_cf.effects.search import Rows, Search
 from ppl_cf.effects.selection import SCALES
 from ppl_cf.effects.variational import DIRECTIONS, Batch, Learned, Learner
 
-STATES, DRAWS_PER_STATE = 32, 16
+STATES, DRAWS_PER_STATE, STATES_PER_STRETCH = 32, 16, 6
+TEMPERATURE = 12.0
 SEARCH_ROWS, SEARCH_CELLS = 40_000, 1_500_000
 DEBUG = lambda *a: None
 
 
 class Fit(NamedTuple):
-    """A fitted surface, how the noise varies by row and draws of its size in each arm, and the record of SVI."""
+    """The fitted surfaces, how the noise varies by row and draws of its size in each arm, and the record of SVI."""
 
-    surface: Surface
+    ensemble: Ensemble
     spread: Surface | None
     noise: np.ndarray
     elbo: np.ndarray
@@ -47,12 +49,12 @@ def fit_outcome(
     sharp = Search(_subsample(rows, rng), extra, likelihood, rng)
     size = int(np.clip(len(rows.y) / 10, 160, 400))
     blank = sharp.fork()
-    sharp.grow(rounds=20, size=size, patience=3)
+    sharp.grow(rounds=20, size=size, patience=4)
     DEBUG("sharp", sharp)
     bar.update()
 
     # Products can mimic a smooth surface and the reverse, and a chain seldom leaves the explanation it
-    # starts from. So start once from each, and go on from the better.
+    # starts from. So start once from each, and weigh the two.
     noise = sharp.state.noise if likelihood.has_noise else None
     learner = Learner(
         sharp.x, sharp.loadings, _first_directions(sharp), _first_relevance(sharp), noise, balance, rng
@@ -67,28 +69,25 @@ def fit_outcome(
     sharp.representation = replace(blank.representation, products=sharp.representation.products)
     sharp.grow(rounds=1, size=size)
     DEBUG("sharp2", sharp)
-    search = max(sharp, blank, key=lambda chain: chain.log_posterior)
+    chains = sorted([sharp, blank], key=lambda chain: -chain.log_posterior)
+    # Evidence is overconfident when neither explanation is exactly right, so it is tempered.
+    lead = (chains[0].log_posterior - chains[1].log_posterior) / TEMPERATURE
+    trailing = round(STATES * expit(-lead))
+    trailing *= trailing > 2
 
-    spread = _fit_spread(search) if likelihood.has_noise else None
-    search.precision = relative_noise(spread, search.x) ** -2
-    search.use(_learn(learner, search, (0.08, 0.025), bar), axes)
-    DEBUG(f"svi {len(learner.elbo)}", None)
-    search.grow(rounds=3, size=size, patience=1)
-    if not balance:  # tilts would turn the directions back to where the outcome alone puts them
-        search.tilt()
-    DEBUG("tilt", search)
-    search.grow(rounds=1, size=size)
-
-    fit = search.predict(rows)
-    search.propose(2 * size)
-    search.rows, search.fit, search.precision = (
-        rows,
-        fit,
-        relative_noise(spread, rows.inputs[: len(search.x)]) ** -2,
-    )
-    surface, noise = _average(search, bar)
-    DEBUG("end", search)
-    return Fit(surface, spread, noise, np.array(learner.elbo), learner.converged)
+    spread = _fit_spread(chains[0]) if likelihood.has_noise else None
+    sharp.precision = blank.precision = relative_noise(spread, sharp.x) ** -2
+    chains[0].use(_learn(learner, chains[0], (0.08, 0.025), bar), axes)
+    DEBUG(f"svi {len(learner.elbo)} trailing {trailing}", None)
+    stretches = []
+    for chain, states in zip(chains, (STATES - trailing, trailing), strict=True):
+        if states:
+            # Turning would undo the balance, by moving the directions to where the outcome alone puts them.
+            stretches += _average(chain, rows, spread, states, size, not balance, bar)
+            DEBUG("end", chain)
+    surfaces, noises = zip(*stretches, strict=True)
+    noise = np.repeat(np.concatenate(noises), DRAWS_PER_STATE, axis=0).T
+    return Fit(Ensemble(list(surfaces)), spread, noise, np.array(learner.elbo), learner.converged)
 
 
 def _fit_simple(x: np.ndarray, y: np.ndarray, likelihood: Likelihood, rng: np.random.Generator) -> Surface:
@@ -176,11 +175,34 @@ def _start_smooth(search: Search, learned: Learned, axes: list[int]) -> None:
     search.adopt(sampler, layer)
 
 
-def _average(search: Search, bar: tqdm) -> tuple[Surface, np.ndarray]:
-    """Draw the weights and the noise from many states of the chain."""
-    target = search.working()[0]
+def _average(
+    search: Search, rows: Rows, spread: Surface | None, states: int, size: int, turn: bool, bar: tqdm
+) -> list[tuple[Surface, np.ndarray]]:
+    """Draw from many states of the chain, in stretches that each have fresh candidates."""
+    search.grow(rounds=2, size=size)
+    sampled = len(rows.y) > len(search.rows.y)
+    for _ in range(3 if sampled else 1):
+        if turn:
+            search.turn()
+        search.grow(rounds=1, size=size)
+    # Each stretch takes a pass over all the rows, and one more in every prediction.
+    count = 1 if len(rows.y) > SEARCH_ROWS / 2 or sampled else -(-states // STATES_PER_STRETCH)
+    stretches = []
+    for part in np.array_split(range(states), count):
+        fit = search.predict(rows)
+        if turn:
+            search.turn()
+        search.propose(size * (2 if count == 1 else 1))
+        search.rows, search.fit = rows, fit
+        search.precision = relative_noise(spread, rows.inputs[: len(search.x)]) ** -2
+        stretches.append(_stretch(search, len(part), bar))
+    return stretches
+
+
+def _stretch(search: Search, states: int, bar: tqdm) -> tuple[Surface, np.ndarray]:
+    """Weights and noise from some states of the chain on one Gram matrix."""
     sampler, draws, noise = search.sampler(), [], []
-    for state in range(-3, STATES):
+    for state in range(-1 - states // 6, states):
         sampler.sweep_terms(2, spare=6)
         layer = search.settle(sampler, share=0.5)
         if state >= 0:
@@ -191,19 +213,22 @@ def _average(search: Search, bar: tqdm) -> tuple[Surface, np.ndarray]:
         bar.update()
     weights = np.concatenate(draws, axis=2)
     if search.likelihood.has_noise:
-        weights[:, search.representation.tilt_count] += _cut_means(search, target)
-    return Surface(*search.pruned(weights)), np.repeat(noise, DRAWS_PER_STATE, axis=0).T
+        weights[:, search.representation.tilt_count] += _cut_means(search, weights.shape[2])
+    surface = Surface(*search.pruned(weights))
+    search.adopt(sampler, layer)
+    return surface, np.array(noise)
 
 
-def _cut_means(search: Search, target: np.ndarray) -> np.ndarray:
+def _cut_means(search: Search, draws: int) -> np.ndarray:
     """Draws, as (arms, draws), of what cutting back the wild residuals took from each arm's mean."""
     arm, y, counts = search.rows.arm, search.rows.y, np.bincount(search.rows.arm)
+    target = search.working()[0]
     mean = np.bincount(arm, y - target) / counts
     variance = np.bincount(arm, (y - search.fit) ** 2 - (target - search.fit) ** 2) / counts**2
-    return mean[:, None] + np.sqrt(np.maximum(variance, 0))[:, None] * standard_draws(len(counts), search.rng)
+    return mean[:, None] + np.sqrt(np.maximum(variance, 0))[:, None] * standard_draws(len(counts), draws, search.rng)
 
 
-def standard_draws(count: int, rng: np.random.Generator) -> np.ndarray:
+def standard_draws(count: int, draws: int, rng: np.random.Generator) -> np.ndarray:
     """Gaussian draws, as (count, draws), with a mean of exactly 0 and a variance of exactly 1."""
-    half = rng.standard_normal((count, STATES * DRAWS_PER_STATE // 2))
+    half = rng.standard_normal((count, draws // 2))
     return np.hstack([half, -half]) / np.sqrt((half**2).mean(1, keepdims=True))

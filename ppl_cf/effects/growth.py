@@ -130,19 +130,25 @@ class Grower:
     def _moved_steps(
         self, product: Product, head: int, coefficient: float, residual: np.ndarray, weight: np.ndarray
     ) -> Iterator[Product]:
-        """The product with one of its steps moved to the best knots; a slightly wrong knot costs a lot."""
+        """The product with one factor made a step at the best knots; a slightly wrong knot costs a lot."""
         for place, factor in enumerate(product):
-            knots = self.knots[factor.column]
-            if factor.shape not in STEPS or len(knots) == 1:
+            knots, rest = self.knots[factor.column], _without(product, place)
+            if len(knots) == 1:
                 continue
-            rest = _without(product, place)
-            height, on = terms.evaluate([rest, (factor,)], self.x)
-            height = height * coefficient * self.loadings[head, self.arm]
-            gains = weight * height * (residual + height * (on - 0.5))
-            below = np.bincount(self.bins[factor.column], gains, len(knots) + 1).cumsum()[:-1]
-            score = (below if factor.shape == BELOW else -below) + self.rng.gumbel(size=len(knots))
-            for knot in knots[np.argsort(-score)[:3]].tolist():
-                yield _with(rest, factor._replace(knot=knot))
+            height, value = terms.evaluate([rest, (factor,)], self.x)
+            height = height * self.loadings[head, self.arm]
+            unexplained = residual + coefficient * height * value
+            match, norm = (
+                np.bincount(self.bins[factor.column], weight * height * other, len(knots) + 1).cumsum()
+                for other in (unexplained, height)
+            )
+            # The gain from one level on each side of the knot.
+            gain = match[:-1] ** 2 / (norm[:-1] + 1) + (match[-1] - match[:-1]) ** 2 / (norm[-1] - norm[:-1] + 1)
+            best = knots[np.argsort(-gain / 2 - self.rng.gumbel(size=len(knots)))[:3]].tolist()
+            if factor.shape in STEPS:
+                yield from (_with(rest, factor._replace(knot=knot)) for knot in best)
+            else:
+                yield from (_with(rest, Factor(factor.column, shape, best[0])) for shape in STEPS)
 
     def _variations(self, product: Product) -> Iterator[Product]:
         for place, factor in enumerate(product):

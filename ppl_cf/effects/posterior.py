@@ -11,7 +11,7 @@ from ppl_cf.effects.covariates import on_grid
 from ppl_cf.effects.fitting import fit_outcome, standard_draws
 from ppl_cf.effects.likelihood import Binary, Continuous
 from ppl_cf.effects.overlap import Overlap
-from ppl_cf.effects.representation import Surface, chunks
+from ppl_cf.effects.representation import Ensemble, Surface, chunks
 from ppl_cf.effects.search import Rows
 
 # Where an arm has no rows, its outcome may be off by this much: in standard deviations, or in log odds.
@@ -23,7 +23,7 @@ class Posterior:
     """`noise` (standard deviations) and `ignorance` (offsets where an arm has no rows) are (arms, draws)."""
 
     binary: bool
-    surface: Surface
+    ensemble: Ensemble
     spread: Surface | None
     overlap: Overlap
     noise: np.ndarray
@@ -51,7 +51,7 @@ class Posterior:
         fit = fit_outcome(
             rows, len(overlap.surfaces), Binary() if binary else Continuous(), balance, rng, bar
         )
-        ignorance = _IGNORANCE[binary] * standard_draws(len(fit.noise), rng)
+        ignorance = _IGNORANCE[binary] * standard_draws(len(fit.noise), fit.noise.shape[1], rng)
         return cls(binary=binary, overlap=overlap, ignorance=ignorance, **fit._asdict())
 
     def outcomes(
@@ -64,7 +64,7 @@ class Posterior:
         for rows in chunks(0, x.shape[1]):
             log_odds = self.overlap.log_odds(x[:, rows])
             unknown = np.maximum(self.overlap.emptiness(log_odds), novelty[rows])
-            values = self.surface(self.overlap.inputs(x[:, rows], log_odds).astype(float), before_link)
+            values = self.ensemble(self.overlap.inputs(x[:, rows], log_odds).astype(float), before_link)
             values += (before_link[:, None, :] * unknown.T) @ self.ignorance
             yield (
                 rows,
@@ -84,17 +84,16 @@ class Posterior:
             for rows, values in self.outcomes(x, novelty, mixture):
                 means[rows] = values[0].mean(1)
         else:
-            surface = self.surface.mean()
             for rows in chunks(0, x.shape[1]):
                 # The propensities are shared by the arms, so any value will do.
-                inputs = np.pad(x[:, rows].astype(float), ((0, surface.representation.extra), (0, 0)))
-                means[rows] = surface(inputs, mixture)[0, :, 0]
+                inputs = np.pad(x[:, rows].astype(float), ((0, len(self.overlap.surfaces)), (0, 0)))
+                means[rows] = self.ensemble.mean(inputs, mixture)[0]
         return means
 
     def typical_outcomes(self, x: np.ndarray) -> np.ndarray:
         """Each arm's outcome at the mean weights, as (arms, rows)."""
         inputs = self.overlap.inputs(x, self.overlap.log_odds(x)).astype(float)
-        values = self.surface.mean()(inputs, np.eye(len(self.noise)))[..., 0]
+        values = self.ensemble.mean(inputs, np.eye(len(self.noise)))
         return expit(values) if self.binary else values
 
     def average_effects(

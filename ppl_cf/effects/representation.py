@@ -46,10 +46,10 @@ class Curve:
         return np.clip(self.direction @ x, *self.limits)
 
     def basis(self, z: np.ndarray) -> np.ndarray:
+        """The line, the bend, the bend's change with its rate, and the waves."""
         line = torch.tensor(z)[None]
-        return torch.cat(
-            [line, smooth.bends(line, line.new_tensor([self.rate])), smooth.waves(line, WAVES)[0]]
-        ).numpy()
+        bend, faster, slower = smooth.bends(line, self.rate + line.new_tensor([0, 0.1, -0.1]))
+        return torch.vstack([line, bend, faster - slower, smooth.waves(line, WAVES)[0]]).numpy()
 
     def tilts(self, x: np.ndarray, arm: int) -> np.ndarray:
         return np.interp(self.project(x), SLOPE_GRID, self.slopes[arm]) * x[self.tilted]
@@ -71,6 +71,11 @@ class Representation:
     @property
     def tilt_count(self) -> int:
         return sum(len(curve.tilted) for curve in self.curves)
+
+    @property
+    def tilted_entries(self) -> np.ndarray:
+        """The present value of each direction's entry that has a tilt."""
+        return np.concatenate([np.zeros(0), *(curve.direction[curve.tilted] for curve in self.curves)])
 
     def common(self, inputs: np.ndarray) -> np.ndarray:
         """The features that are the same in every arm: all but the tilts."""
@@ -122,9 +127,21 @@ class Surface:
             ]
         )
 
-    def mean(self) -> "Surface":
-        """The same with a single draw: the posterior mean."""
-        return Surface(self.representation, self.weights.mean(2, keepdims=True))
+
+@dataclass
+class Ensemble:
+    """Surfaces from different stretches of the search. Their draws together make the posterior."""
+
+    surfaces: list[Surface]
+
+    def __call__(self, inputs: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
+        """Draws as (mixtures, rows, draws)."""
+        return np.concatenate([surface(inputs, mixtures) for surface in self.surfaces], axis=2)
+
+    def mean(self, inputs: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
+        """The mean of those draws, at a fraction of their cost."""
+        means = [Surface(s.representation, s.weights.mean(2, keepdims=True))(inputs, mixtures)[..., 0] for s in self.surfaces]
+        return np.average(means, axis=0, weights=[surface.weights.shape[2] for surface in self.surfaces])
 
 
 def chunks(start: int, stop: int) -> Iterator[slice]:

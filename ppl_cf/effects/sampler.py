@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_cf.effects.gram import Columns, Gram, Layer
+from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer
 from ppl_cf.effects.selection import SCALES, Pool, Slots, Term
 
 AMPLITUDES = np.geomspace(0.01, 5, 14)
+# Prior scales for a direction's entries, and pseudo-counts of each: a direction may be sparse or dense.
+TILT_SCALES, _TILT_COUNTS = np.array([0.002, 0.06, 0.14, 0.3, 0.7]), np.array([1.5, 0.3, 0.3, 0.5, 0.5])
 
 
 class Block(NamedTuple):
@@ -29,11 +31,15 @@ class Block(NamedTuple):
 
 @dataclass
 class State:
-    """Where the chain is. `on` gives the profile and amplitude of each (block, head) in the model."""
+    """Where the chain is. `on` gives the profile and amplitude of each (block, head) in the model.
+
+    `tilts` gives the index of the prior scale of each entry of each direction that is free to turn.
+    """
 
     noise: np.ndarray
     terms: list[Term] = field(default_factory=list)
     on: dict[tuple[str, int], tuple[int, float]] = field(default_factory=dict)
+    tilts: list[np.ndarray] = field(default_factory=list)
 
 
 class Sampler:
@@ -55,8 +61,9 @@ class Sampler:
         state.on = {key: choice for key, choice in state.on.items() if key[0] in self.blocks}
 
     def layer(self, with_terms: bool = True) -> Layer:
-        """The posterior of the weights now in the model: the fixed ones, the blocks', then the terms'."""
-        parts = [self.fixed]
+        """The posterior of the weights now in the model: the tilts', the fixed ones, the blocks', then the terms'."""
+        sizes = np.concatenate([np.zeros(0, dtype=int), *self.state.tilts])
+        parts = [Columns(np.arange(len(sizes)), np.full(len(sizes), SHARED), TILT_SCALES[sizes]), self.fixed]
         for (name, head), (profile, amplitude) in self.state.on.items():
             block = self.blocks[name]
             parts.append(
@@ -88,6 +95,7 @@ class Sampler:
     def sweep_blocks(self, share: float = 1.0) -> Layer:
         """Resample the amplitude, zero included, of a random `share` of the blocks in every head."""
         layer, on = self.layer(), self.state.on
+        first = sum(map(len, self.state.tilts)) + len(self.fixed.feature)
         keys = [(name, head) for name in self.blocks for head in range(len(self.loadings))]
         for index in self.rng.permutation(len(keys))[: int(np.ceil(share * len(keys)))]:
             key = keys[index]
@@ -96,7 +104,7 @@ class Sampler:
                 after = self._choose(block, key, *self._evidence_if_off(layer, block, key[1]))
             else:
                 earlier = list(on)[: list(on).index(key)]
-                start = len(self.fixed.feature) + sum(len(self.blocks[name].features) for name, _ in earlier)
+                start = first + sum(len(self.blocks[name].features) for name, _ in earlier)
                 span = slice(start, start + len(block.features))
                 after = self._choose(block, key, *self._evidence_if_on(layer, span))
             if after == before:
@@ -112,6 +120,26 @@ class Sampler:
                 scale[span] = after[1] * block.profiles[after[0]]
                 layer.rescale(scale)
         return layer
+
+    def sweep_tilts(self) -> None:
+        """Resample the prior scale of each entry of the directions."""
+        if not self.state.tilts:
+            return
+        layer, count = self.layer(), sum(map(len, self.state.tilts))
+        known = layer.whiten(np.eye(len(layer.mean), count))
+        covariance, mean = known.T @ known, layer.mean[:count].copy()
+        entries = [(sizes, entry) for sizes in self.state.tilts for entry in range(len(sizes))]
+        precisions = TILT_SCALES**-2
+        for j, (sizes, entry) in enumerate(entries):
+            before, through = sizes[entry], covariance[j].copy()
+            total = max(1 / through[j] - precisions[before], 0) + precisions
+            counts = np.bincount(np.delete(sizes, entry), minlength=len(total)) + _TILT_COUNTS
+            log_odds = ((mean[j] / through[j]) ** 2 / total - np.log(total / precisions)) / 2 + np.log(counts)
+            sizes[entry] = (log_odds + self.rng.gumbel(size=len(total))).argmax()
+            if change := precisions[sizes[entry]] - precisions[before]:
+                step = through * (change / (1 + change * through[j]))
+                mean -= step * mean[j]
+                covariance -= np.outer(step, through)
 
     def sweep_noise(self, layer: Layer) -> None:
         """Resample each arm's noise variance, under a weak pull towards the pooled one."""

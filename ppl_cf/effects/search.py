@@ -13,7 +13,7 @@ from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer, head_loadings
 from ppl_cf.effects.growth import Grower
 from ppl_cf.effects.likelihood import Binary, Likelihood
 from ppl_cf.effects.representation import SLOPE_GRID, WAVES, Curve, Kernel, Representation, chunks
-from ppl_cf.effects.sampler import Block, Sampler, State
+from ppl_cf.effects.sampler import TILT_SCALES, Block, Sampler, State
 from ppl_cf.effects.selection import Pool
 from ppl_cf.effects.terms import STEPS
 from ppl_cf.effects.variational import Learned
@@ -50,7 +50,6 @@ class Search:
         self.representation = Representation(components, extra)
         self.learned: Learned | None = None
         self.curve_names: list[str] = []
-        self.tilt_prior = np.zeros((2, 0))
         self.state = State(np.ones(self.loadings.shape[1]))
         self.fit = np.full(len(rows.y), likelihood.start(rows.y))
         self.precision = np.ones(len(rows.y))  # of each row's noise, relative to its arm's
@@ -70,7 +69,7 @@ class Search:
         )
         return target, weight * self.precision
 
-    def grow(self, rounds: int, size: int, patience: int = 2, blocks: bool = True) -> None:
+    def grow(self, rounds: int, size: int, patience: int = 2) -> None:
         """Search until `patience` rounds in a row bring no progress."""
         best, idle = -np.inf, 0
         for _ in range(rounds):
@@ -78,7 +77,7 @@ class Search:
             sampler = self.sampler()
             for _ in range(2):
                 sampler.sweep_terms(1, spare=12)
-                layer = self.settle(sampler, share=1.0 if blocks else 0.0)
+                layer = self.settle(sampler, share=0.7)
             self.adopt(sampler, layer)
             progress = self.log_posterior
             if isinstance(self.likelihood, Binary):  # its target moves with the fit, and the evidence with it
@@ -102,19 +101,21 @@ class Search:
     def sampler(self) -> Sampler:
         """A sampler on the present features, from one pass over the rows."""
         target, weight = self.working()
-        gram = None
+        gram, entries = None, self.representation.tilted_entries
         for arm, piece in self.rows.pieces():
             features = self.representation(self.rows.inputs[:, piece].astype(float, copy=False), arm)
             gram = gram or Gram.empty(self.loadings.shape[1], len(features))
-            offset = self.tilt_prior[0] @ features[: self.representation.tilt_count]
-            gram.add(arm, features, target[piece] - offset, weight[piece])
+            offset = entries @ features[: len(entries)]
+            gram.add(arm, features, target[piece] + offset, weight[piece])
         assert gram is not None
+        self._hold_lengths(gram)
         products = self.representation.products
         pool = Pool(products, [self.grower.log_prior(p) for p in products], len(self.x), len(self.loadings))
         return Sampler(gram, self.loadings, self.fixed(), self._blocks(), pool, self.state, self.rng)
 
     def settle(self, sampler: Sampler, share: float = 1.0) -> Layer:
-        """Resample the blocks and the noise."""
+        """Resample the tilts, the blocks and the noise."""
+        sampler.sweep_tilts()
         layer = sampler.sweep_blocks(share)
         if self.likelihood.has_noise:
             sampler.sweep_noise(layer)
@@ -123,7 +124,7 @@ class Search:
     def weights_of(self, layer: Layer) -> np.ndarray:
         """The posterior mean as (arms, features)."""
         weights = layer.by_arm(layer.mean)
-        weights[:, : self.representation.tilt_count] += self.tilt_prior[0]
+        weights[:, : self.representation.tilt_count] -= self.representation.tilted_entries
         return weights
 
     def adopt(self, sampler: Sampler, layer: Layer) -> None:
@@ -149,13 +150,12 @@ class Search:
         return replace(self.representation, products=kept), weights[:, used]
 
     def fixed(self) -> Columns:
-        """Weights that are never shrunk away: the tilts, each arm's level and the extra features."""
+        """Weights that are never shrunk away: each arm's level and the extra features."""
         tilts, extra, arms = self.representation.tilt_count, self.representation.extra, self.loadings.shape[1]
         own = np.arange(1, arms + 1) if arms > 1 else np.zeros(0, dtype=int)
         level = 10.0 if self.likelihood.has_noise else 2.5
         return Columns.join(
             [
-                Columns(np.arange(tilts), np.full(tilts, SHARED), self.tilt_prior[1]),
                 Columns(
                     tilts + np.arange(1 + extra), np.full(1 + extra, SHARED), np.array([10.0] + [2.0] * extra)
                 ),
@@ -165,11 +165,11 @@ class Search:
 
     def use(self, learned: Learned, axes: list[int]) -> None:
         """Take the smooth features from SVI, with a curve along each of the covariates `axes` too."""
-        self.learned, self.tilt_prior = learned, np.zeros((2, 0))
+        self.learned = learned
         directions = np.vstack([learned.directions, np.eye(len(self.x))[axes]])
         rates = [*learned.rates, *[0.0] * len(axes)]
         curves = [
-            Curve(direction, float(rate), np.clip([z.min() - 1, z.max() + 1], -8, 8))
+            Curve(direction, float(rate), _limits(z))
             for direction, rate, z in zip(directions, rates, directions @ self.x, strict=True)
         ]
         self.curve_names = [f"direction {k}" for k in learned.kept] + [f"axis {j}" for j in axes]
@@ -185,27 +185,45 @@ class Search:
                     uses[factor.column] += abs(coefficient) * (0.3 if factor.shape in STEPS else 1)
         return [int(column) for column in np.argsort(-uses)[:MAX_AXES] if uses[column] > 0]
 
-    def tilt(self) -> None:
-        """Let the directions that are in use move, which carries their uncertainty into the last layer."""
-        assert self.learned is not None and not self.representation.tilt_count
-        blocks, curves, priors = self._blocks(), list(self.representation.curves), [self.tilt_prior]
+    def turn(self) -> None:
+        """Move the directions in use to their posterior means, and linearise around them anew.
+
+        That carries their uncertainty into the last layer. The weights are stale until the next `adopt`.
+        """
+        assert self.learned is not None
+        blocks, curves, start = self._blocks(), list(self.representation.curves), 0
         families = {block.family for block in blocks if any(name == block.name for name, _ in self.state.on)}
+        first_time = not self.state.tilts
         for k, scales in enumerate(self.learned.direction_scales):
-            if self.curve_names[k] in families:
-                features = np.concatenate(
-                    [block.features for block in blocks if block.family == self.curve_names[k]]
-                )
-                heights = self.weights[:, features] @ curves[k].basis(SLOPE_GRID)
+            curve, name = curves[k], self.curve_names[k]
+            direction, tilted = curve.direction.copy(), curve.tilted
+            direction[tilted] += self.weights[0, start : start + len(tilted)]
+            start += len(tilted)
+            if first_time and name in families:
                 tilted = np.argsort(-scales)[:MAX_TILTS]
-                curves[k] = replace(curves[k], tilted=tilted, slopes=np.gradient(heights, SLOPE_GRID, axis=1))
-                priors.append(np.array([-curves[k].direction[tilted], scales[tilted]]))
+                self.state.tilts.append(np.abs(np.log(scales[tilted, None] / TILT_SCALES)).argmin(1).clip(min=1))
+            if len(tilted):
+                features = np.concatenate([block.features for block in blocks if block.family == name])
+                heights = self.weights[:, features] @ curve.basis(SLOPE_GRID)
+                direction /= (direction @ self.x).std()
+                slopes = np.gradient(heights, SLOPE_GRID, axis=1)
+                curves[k] = Curve(direction, curve.rate, _limits(direction @ self.x), tilted, slopes)
         self.representation = replace(self.representation, curves=curves)
-        self.tilt_prior = np.hstack(priors)
-        self.weights = np.pad(self.weights, ((0, 0), (self.representation.tilt_count, 0)))
+
+    def _hold_lengths(self, gram: Gram) -> None:
+        """Let a direction turn but not shrink, or its prior would shrink it and the weights make up for it."""
+        start = 0
+        for curve in self.representation.curves:
+            if len(curve.tilted):
+                length = np.zeros((gram.xy.shape[1], 1))
+                along = self.x[curve.tilted] @ (curve.direction @ self.x) / self.x.shape[1]
+                length[start : start + len(along), 0] = along
+                start += len(along)
+                gram.add(0, length, along[None] @ curve.direction[curve.tilted], self.state.noise[:1] / 0.02**2)
 
     def _kernel(self, relevance: np.ndarray, most: int) -> Kernel:
         """Choose centres that span the rows in the learned metric, by a pivoted Cholesky factor."""
-        columns = np.flatnonzero(relevance >= min(0.02, relevance.max()))
+        columns = np.flatnonzero(relevance >= min(0.7 / len(relevance), relevance.max()))
         points = self.x[columns][:, self.rng.permutation(self.x.shape[1])[:500]]
         inner = smooth.kernel(*map(torch.tensor, (points, points, relevance[columns]))).numpy()
         root, order, rank, _ = lapack.dpstrf(inner, tol=1e-5, lower=True)
@@ -235,10 +253,14 @@ class Search:
                 price = 0.0 if len(curve.tilted) else price  # tilts pay for a direction through the evidence
                 if name.startswith("direction"):
                     add(f"{name} line", np.ones((1, 1)), 0.5, name, price)
-                    add(f"{name} bend", np.ones((1, 1)), 1.0, name, price)
+                    add(f"{name} bend", np.ones((1, 2)), 1.0, name, price)
                 else:
-                    start += 2  # the products already offer these
+                    start += 3  # the products already offer these
                 add(f"{name} waves", spectra, 1.0, name, price)
             for k, (kernel, price) in enumerate(zip(phi.kernels, self.learned.kernel_prices, strict=True)):
                 add(f"kernel {k}", np.ones((1, len(kernel.whitener))), 0.0, f"kernel {k}", price)
         return blocks
+
+
+def _limits(z: np.ndarray) -> np.ndarray:
+    return np.clip([z.min() - 0.7, z.max() + 0.7], -8, 8)

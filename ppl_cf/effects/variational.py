@@ -16,9 +16,9 @@ from ppl_cf.effects import smooth
 from ppl_cf.effects.discrepancy import imbalance
 from ppl_cf.effects.gram import SHARED, Columns
 
-DIRECTIONS, WAVES, CENTRES = 3, 10, (56, 32)
+DIRECTIONS, WAVES, CENTRES = 3, 10, (48, 28)
 WINDOW, MAX_STEPS = 12, 400
-_RELEVANCE_SCALE = 0.05
+_MAX_RATE, _MAX_LOG_RELEVANCE = 1.2, 1.5
 
 
 class Learned(NamedTuple):
@@ -140,21 +140,21 @@ class Learner:
 
     def parameters(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         parts = (flat * self.pace).split(self.sizes)
-        return {
-            name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }
+        p = {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+        p["rate"] = p["rate"].clamp(-_MAX_RATE, _MAX_RATE)
+        p["log_relevance"] = p["log_relevance"].clamp(max=_MAX_LOG_RELEVANCE)
+        return p
 
     def model(self, batch: Batch, given_scale: torch.Tensor, spread: list[csr_array]) -> None:
         """Directions and relevances make the features; a factor scores the outcome, and one the balance."""
         p = self.parameters(pyro.param("representation", self.flat))
         directions = pyro.sample("directions", self._direction_prior(p).to_event(2))
-        relevance = pyro.sample(
-            "relevance", dist.HalfCauchy(torch.full_like(p["log_relevance"], _RELEVANCE_SCALE)).to_event(2)
-        )
+        relevance = pyro.sample("log_relevance", self._relevance_prior().to_event(2)).exp()
+        rate = pyro.sample("rate", dist.Normal(torch.zeros(DIRECTIONS), 0.5).to_event(1))
 
         z = directions @ batch.x
         z = ((z - z.mean(1, keepdim=True)) / (z.std(1, keepdim=True) + 1e-6)).clamp(-8, 8)
-        parts = [z, smooth.bends(z, p["rate"].clamp(-1.5, 1.5)), smooth.waves(z, WAVES).flatten(0, 1)]
+        parts = [z, smooth.bends(z, rate), smooth.waves(z, WAVES).flatten(0, 1)]
         for centres, weights in zip(self.centres, relevance, strict=True):
             inner = smooth.kernel(centres.double(), centres.double(), weights.double())
             root = torch.linalg.cholesky(inner + 1e-4 * torch.eye(len(inner)))
@@ -184,10 +184,11 @@ class Learner:
             )
 
     def guide(self, *_: object) -> None:
-        """A mean-field Gaussian for the directions, and a point for the relevances."""
+        """A mean-field Gaussian for the directions, and points for the relevances and rates."""
         p = self.parameters(pyro.param("representation", self.flat))
         pyro.sample("directions", dist.Normal(p["direction_mean"], p["direction_log_sd"].exp()).to_event(2))
-        pyro.sample("relevance", dist.Delta(p["log_relevance"].clamp(max=1.5).exp(), event_dim=2))
+        pyro.sample("log_relevance", dist.Delta(p["log_relevance"], event_dim=2))
+        pyro.sample("rate", dist.Delta(p["rate"], event_dim=1))
 
     def learn(
         self, data: Batch, given: Columns, batch_size: int, rates: tuple[float, ...], bar: tqdm
@@ -223,6 +224,10 @@ class Learner:
         """A scale for each covariate times one for each direction: fitting them prunes both."""
         return dist.Normal(0.0, (p["direction_log_scale"][:, None] + p["covariate_log_scale"]).exp())
 
+    def _relevance_prior(self) -> dist.Distribution:
+        """Heavy tails around a small value: most covariates matter little, and a few may matter a lot."""
+        return dist.Logistic(torch.full(self.shapes["log_relevance"], np.log(0.4 / len(self.x))), 0.8)
+
     def _spread(self, given: Columns, given_features: int) -> list[csr_array]:
         """Curves feed every head, the first kernel the shared head, and the second each arm's own."""
         curves = np.arange(DIRECTIONS * (2 + WAVES))
@@ -247,17 +252,18 @@ class Learner:
         # The data pin down each entry that is in use, and chose its prior scale too.
         pinned = (1 - (posterior.scale / prior.scale) ** 2).clamp(min=0)
         prices = (torch.distributions.kl_divergence(posterior, prior) + pinned).sum(1)
-        directions, relevance = p["direction_mean"].double().numpy(), p["log_relevance"].clamp(max=1.5).exp()
+        directions, usual = p["direction_mean"].double().numpy(), self._relevance_prior()
+        surprise = usual.log_prob(usual.mean) - usual.log_prob(p["log_relevance"].maximum(usual.mean))
         spread = (directions @ self.x).std(1, keepdims=True) + 1e-9
         kept = np.flatnonzero(spread[:, 0] ** 2 > posterior.variance.numpy() @ self.x.var(1) + 1e-12)
         return Learned(
             kept.tolist(),
             (directions / spread)[kept],
             (prior.scale.numpy() / spread)[kept],
-            p["rate"].clamp(-1.5, 1.5).double().numpy()[kept],
+            p["rate"].double().numpy()[kept],
             prices.numpy()[kept],
-            relevance.double().numpy(),
-            torch.log1p((relevance / _RELEVANCE_SCALE) ** 2).sum(1).numpy() * 0.7,
+            p["log_relevance"].exp().double().numpy(),
+            (surprise + surprise.clamp(max=1)).sum(1).numpy(),
         )
 
 
