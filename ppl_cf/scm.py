@@ -227,12 +227,27 @@ class SCM(Report):
         session = self._session()
         return reports.plan(session, session.question(target, do, given))
 
-    def bounds(self, target: str | Query, *, do: Do = None, given: Given = None) -> Bounds:
-        """The range of answers over every way in which the discrete sites might hide their noise."""
+    def bounds(
+        self, target: str | Query, *, do: Do = None, given: Given = None, time_limit: float = 20.0
+    ) -> Bounds:
+        """The range of answers over every way in which the discrete sites might hide their noise.
+
+        It assumes nothing, so `noise` has no effect. The arguments are those of `Study.bounds`.
+
+        Examples
+        --------
+        >>> def trial():
+        ...     x = pyro.sample("X", dist.Bernoulli(0.5))
+        ...     pyro.sample("Y", dist.Bernoulli(0.2 + 0.4 * x))
+        >>> cf.SCM(trial).bounds("Y(X=0)", given={"X": 1, "Y": 1})
+        Bounds on Y(X=0) given X == 1 and Y == 1
+          between 0 and 0.333333 (sharp, by linear programme)
+        """
+        from ppl_cf.study.model_bounds import model_bounds
+
         session = self._session()
         question = session.question(target, do, given)
-        tables = session.run(session.structure.tables)
-        raise NotImplementedError((question, tables))
+        return session.run(lambda: model_bounds(session.structure, question, time_limit))
 
     def sample(self, n: int, do: Do = None, seed: int | None = None) -> pd.DataFrame:
         """Simulate `n` units, with one column for each site or element. What the model observes is drawn afresh.

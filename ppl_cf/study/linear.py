@@ -1,0 +1,86 @@
+"""Linear programmes over the distributions that agree with what is known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import linprog
+
+from ppl_cf.errors import ConvergenceError
+from ppl_cf.study.polynomial import Response
+from ppl_cf.study.polytope import Polytope
+
+TOLERANCE = 1e-9
+NEGLIGIBLE = 1e-10  # a fit leaves up to this much on responses that never occur
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The vectors `q >= 0` with `matrix @ q == totals`. `q * units` is a point of the polytope."""
+
+    matrix: sparse.csr_array
+    totals: np.ndarray
+    units: np.ndarray | float = 1.0
+
+    @classmethod
+    def of(cls, polytope: Polytope, known: Mapping[Response, float]) -> "Region":
+        """The part of a polytope that gives some responses their known probabilities."""
+        # Solvers' tolerances are absolute, so each coordinate is stretched by the rarest response that it is in.
+        # The root splits the range of sizes between the rare coordinates and the sums that hold them.
+        probabilities, rows = np.array(list(known.values())), polytope.rows(list(known))
+        sizes = np.where(probabilities > 0, np.sqrt(probabilities), 1.0)
+        units = np.ones(polytope.size)
+        np.minimum.at(units, rows.indices, sizes.repeat(np.diff(rows.indptr)))
+        matrix = (sparse.vstack([polytope.equalities, rows / sizes[:, None]]) * units).tocsr()
+        return cls(matrix, np.concatenate([polytope.totals, probabilities / sizes]), units)
+
+    def minimise(self, cost: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray | None:
+        """A point of least cost, or None if the region is empty."""
+        cost = cost / (np.abs(cost).max() or 1.0)
+        options = {"primal_feasibility_tolerance": tolerance, "dual_feasibility_tolerance": 1e-10}
+        result = linprog(cost, A_eq=self.matrix, b_eq=self.totals, options={**options, "presolve": False})
+        if result.status not in (0, 2):
+            raise ConvergenceError(
+                f"A linear programme failed: {result.message} Merge rare values and try again."
+            )
+        return result.x
+
+    def extreme(self, cost: np.ndarray) -> np.ndarray:
+        """A point of least cost in a region that is known to have points."""
+        # A fitted distribution lies on the boundary, and rounding can leave it a hair outside.
+        for tolerance in (TOLERANCE, 1e-7, 1e-6):
+            if (point := self.minimise(cost, tolerance)) is not None:
+                return point
+        raise ConvergenceError(
+            "The fitted distribution was lost to rounding. Merge rare values and try again."
+        )
+
+    def centre(self, rows: sparse.csr_array) -> np.ndarray:
+        """A point that gives weight to every one of these rows that can have any."""
+        points, empty = [], np.ones(rows.shape[0], dtype=bool)
+        while True:
+            points.append(self.extreme(-(rows.T @ empty.astype(float))))
+            filled = empty & (rows @ points[-1] > NEGLIGIBLE * rows.sum(axis=1))
+            empty &= ~filled
+            if not (filled.any() and empty.any()):
+                return np.mean(points, axis=0)
+
+    def fixed(self, rows: sparse.csr_array) -> np.ndarray:
+        """The value of each row where it is the same all over the region, and NaN where it is not."""
+        values, open_rows = np.full(rows.shape[0], np.nan), np.arange(rows.shape[0])
+        generator, sizes = np.random.default_rng(0), np.clip(rows.sum(axis=1), 1e-300, 1)
+        rows = (rows / sizes[:, None]).tocsr()
+        # If a random mixture of rows cannot move, none of them can. Rows seen to move leave the mixture.
+        while len(open_rows):
+            candidates = rows[open_rows]
+            cost = candidates.T @ (
+                generator.uniform(1, 2, len(open_rows)) * generator.choice([-1, 1], len(open_rows))
+            )
+            low, high = (candidates @ self.extreme(sign * cost) for sign in (1, -1))
+            still = np.abs(high - low) <= NEGLIGIBLE + TOLERANCE * high
+            if still.all():
+                values[open_rows] = np.where(high > NEGLIGIBLE, high, 0.0)
+                break
+            open_rows = open_rows[still]
+        return values * sizes

@@ -1,0 +1,50 @@
+"""The SCM that a study's posterior comes back as."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ppl_cf.language.question import Given, Query, ask
+from ppl_cf.results.answer import Answer
+from ppl_cf.scm import SCM
+from ppl_cf.study.labels import Levels, StudyVocabulary
+from ppl_cf.study.response_model import ResponseModel
+
+
+class PosteriorSCM(SCM):
+    """An SCM that reads labels as its study does, and lists the study's priors with every answer."""
+
+    def __init__(
+        self,
+        model: ResponseModel,
+        levels: Mapping[str, Levels],
+        draws: Mapping[str, np.ndarray],
+        notes: list[str],
+    ) -> None:
+        """`draws` are laid out by chain, draw and function."""
+        super().__init__(
+            model,
+            states={name: level.labels for name, level in levels.items() if level.labels},
+            posterior_samples={site: theta.reshape(-1, theta.shape[-1]) for site, theta in draws.items()},
+            num_chains=len(next(iter(draws.values()))),
+        )
+        own = {
+            site: Levels(tuple(map(float, range(len(district.functions)))))
+            for district in model.districts
+            for site in (district.theta, district.choice)
+        }
+        self._labels, self._notes = StudyVocabulary({**levels, **own}), notes
+
+    def query(
+        self, target: str | Query, *, do: Mapping[str, Any] | None = None, given: Given = None, **options: Any
+    ) -> Answer:  # type: ignore[override]
+        """Answer a question under each posterior draw: see `SCM.query`."""
+        question = ask(target, do, given, self._labels)
+        # A bare variable is answered with its table of probabilities, which needs no order.
+        self._labels.check(question.target, as_label=True)
+        for event in question.events:
+            self._labels.check(event)
+        answer = super().query(target, do=do, given=given, **options)
+        answer.assumptions += self._notes
+        return answer

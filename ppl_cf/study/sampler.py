@@ -1,0 +1,193 @@
+"""Draws from a Dirichlet prior on response functions, given counts of sums of them.
+
+A large sample squeezes the posterior onto a thin sheet. Gibbs updates and plain Hamiltonian steps are as
+short as the sheet is thin, and need as many steps as there are rows to cross it. This sampler moves along the
+sheet.
+
+Up to a scale that is divided out, the posterior is that of independent gamma variables, one for each function
+and one for each count, tied by linear constraints: each count's variable is the sum of its functions'. Every
+variable is written as a smooth increasing function of a coordinate of about unit spread, and constrained
+Hamiltonian Monte Carlo (the RATTLE integrator) runs in those coordinates. Neither the cost of a step nor its
+length depends on the rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from ppl_cf.study.likelihood import Likelihood
+
+_TINY = 1e-290
+_TRAJECTORY = 3.6
+_MAX_LEAPS = 60
+_ACCEPTANCE = 0.88
+
+
+def normalised(gammas: np.ndarray) -> np.ndarray:
+    """Weights that sum to one along the last axis, none of them zero."""
+    gammas = np.maximum(gammas, _TINY)
+    return gammas / gammas.sum(axis=-1, keepdims=True)
+
+
+def conjugate_draws(
+    rows: np.ndarray,
+    counts: np.ndarray,
+    concentration: float,
+    shape: tuple[int, ...],
+    generator: np.random.Generator,
+) -> np.ndarray:
+    """Exact draws where no function is in two rows: a row's total is conjugate, and its split the prior's."""
+    gammas = np.maximum(generator.standard_gamma(concentration, (*shape, rows.shape[1])), _TINY)
+    extra = generator.standard_gamma(counts, (*shape, len(counts)))
+    return normalised(gammas + gammas / np.maximum(gammas @ rows.T @ rows, _TINY) * (extra @ rows))
+
+
+@dataclass(frozen=True)
+class _Point:
+    """Positions on the sheet, one for each chain, with what a step from them needs."""
+
+    position: np.ndarray
+    slope: np.ndarray  # of each variable in its coordinate
+    inverse: np.ndarray  # of the constraints' Gram matrix
+    energy: np.ndarray
+    force: np.ndarray
+
+
+class Sampler:
+    """Chains for `theta` from Dirichlet(`concentration`) weighted by `prod((rows @ theta) ** counts)`."""
+
+    def __init__(
+        self, rows: np.ndarray, counts: np.ndarray, concentration: float, generator: np.random.Generator
+    ) -> None:
+        self.generator, self.size, self.step = generator, rows.shape[1], 0.2
+        likelihood = Likelihood(
+            sparse.csr_array(np.ones((1, self.size))), np.ones(1), sparse.csr_array(rows), counts
+        )
+        # The mode in log coordinates gives every gamma variable its rate.
+        self.centre, _ = likelihood.maximise(prior=concentration)
+        self.unit = self.centre / concentration
+        self.constraints = np.hstack([rows * self.unit / (rows @ self.centre)[:, None], -np.diag(1 / counts)])
+        self.shapes = np.concatenate([np.full(self.size, concentration), counts + 1])
+        # log(variable) = offset + tilt * z - bend * exp(-z).
+        # The bend draws in the long left tail of a small shape.
+        self.tilt, self.bend = np.maximum(self.shapes, 1) ** -0.5, np.maximum(1 - self.shapes, 0)
+        self.offset = np.log(np.maximum(self.shapes, 1)) + self.bend
+
+    def place(self, theta: np.ndarray) -> np.ndarray:
+        """The positions on the sheet for a batch of weights."""
+        gammas = theta / self.unit
+        sums = gammas @ self.constraints[:, : self.size].T / -np.diag(self.constraints[:, self.size :])
+        wanted = np.log(np.hstack([gammas, sums])) - self.offset
+        position = np.where(self.bend > 0, -np.log1p(np.abs(wanted) / np.maximum(self.bend, 1e-9)), 0)
+        for _ in range(50):  # Newton's method, which cannot overshoot on a concave function
+            curve = self.bend * np.exp(-np.where(self.bend > 0, position, 0))
+            position = position + (wanted - self.tilt * position + curve) / (self.tilt + curve)
+        return position
+
+    def scatter(self, chains: int) -> np.ndarray:
+        """Starting positions far apart: draws from the prior, each pulled onto the sheet."""
+        prior = self.generator.standard_gamma(self.shapes[0], (chains, self.size)) + 1e-3 * self.shapes[0]
+        position, middle = self.place(prior * self.unit), self.place(self.centre[None])
+        position[:, self.size :] = middle[:, self.size :]
+        variables, growth, _ = self._variables(middle)
+        position, found = self._project(position, variables * growth, attempts=200)
+        return np.where(found[:, None], position, middle)
+
+    def run(
+        self,
+        position: np.ndarray,
+        count: int,
+        thin: int = 1,
+        tune: bool = False,
+        tick: Callable[[], object] = object,
+    ) -> np.ndarray:
+        """`count` draws of the weights, by chain and draw. Moves `position` to where the chains end."""
+        draws = np.empty((len(position), count, self.size))
+        with np.errstate(all="ignore"):
+            for at in range(count * thin):
+                chances = self._transition(position)
+                tick()
+                if tune:
+                    self.step *= np.exp((chances.mean() - _ACCEPTANCE) * 2 / np.sqrt(at + 4))
+                    self.step = min(self.step, 1.0)
+                draws[:, at // thin] = self._variables(position)[0][:, : self.size] * self.unit
+        return normalised(draws)
+
+    def _transition(self, position: np.ndarray) -> np.ndarray:
+        point = self._point(position)
+        velocity = self._along(point, self.generator.standard_normal(position.shape))
+        before = point.energy + np.vecdot(velocity, velocity) / 2
+        # Steps vary by chain, so that none stays stuck in a tight corner.
+        step = self.step * self.generator.uniform(0.25, 1.35, (len(position), 1))
+        alive = np.ones(len(position), dtype=bool)
+        for _ in range(min(int(np.ceil(_TRAJECTORY / self.step)), _MAX_LEAPS)):
+            aim = point.position + step * self._along(point, velocity + step / 2 * point.force)
+            landed, found = self._project(aim, point.slope)
+            alive &= found
+            velocity = np.where(alive[:, None], (landed - point.position) / step, 0.0)
+            point = self._point(np.where(alive[:, None], landed, position))
+            velocity += step / 2 * point.force
+        velocity = self._along(point, velocity)
+        change = before - point.energy - np.vecdot(velocity, velocity) / 2
+        chances = np.where(alive & np.isfinite(change), np.exp(np.minimum(change, 0)), 0.0)
+        np.copyto(position, point.position, where=(self.generator.random(len(position)) < chances)[:, None])
+        return chances
+
+    def _variables(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The gamma variables, the slopes of their logarithms, and those logarithms."""
+        curve = self.bend * np.exp(-np.maximum(position, -30)) if self.bend[0] else self.bend
+        logs = self.offset + self.tilt * position - curve
+        return np.exp(np.minimum(logs, 100)), self.tilt + curve, logs
+
+    def _gram(self, weights: np.ndarray) -> np.ndarray:
+        gram = (self.constraints * weights[:, None, :]) @ self.constraints.T
+        diagonal = np.einsum("cii->ci", gram)
+        diagonal += 1e-14 * diagonal + _TINY
+        return gram
+
+    def _point(self, position: np.ndarray) -> _Point:
+        variables, growth, logs = self._variables(position)
+        slope = variables * growth
+        gram = self._gram(slope**2)
+        inverse = np.linalg.inv(gram)
+        # Conditioning on the constraints divides the density by the root of the Gram determinant.
+        leverage = slope**2 * np.einsum("cik,ik->ck", inverse @ self.constraints, self.constraints)
+        excess = np.log(np.maximum(self.shapes, 1))
+        density = self.shapes * (logs - excess) - (variables - self.shapes) + np.log(growth)
+        turn = self.tilt / growth - 1
+        force = (self.shapes - variables) * growth + turn - leverage * (growth + turn)
+        return _Point(position, slope, inverse, np.linalg.slogdet(gram)[1] / 2 - density.sum(axis=1), force)
+
+    def _along(self, point: _Point, vector: np.ndarray) -> np.ndarray:
+        """The part of a vector that is tangent to the sheet."""
+        multipliers = np.vecdot(point.inverse, ((vector * point.slope) @ self.constraints.T)[:, None])
+        return vector - point.slope * (multipliers @ self.constraints)
+
+    def _project(
+        self, position: np.ndarray, slope: np.ndarray, attempts: int = 15
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return to the sheet along the normals of an earlier point, and say which chains got there.
+
+        The variables increase with their coordinates, so there is one solution, and steps are reversible.
+        """
+        position, pending = position.copy(), np.arange(len(position))
+        slope = np.broadcast_to(slope, position.shape)
+        found = np.zeros(len(position), dtype=bool)
+        for _ in range(attempts):
+            normal = slope[pending]
+            variables, growth, _ = self._variables(position[pending])
+            gap = variables @ self.constraints.T
+            try:
+                multipliers = np.linalg.solve(self._gram(variables * growth * normal), gap[..., None])[..., 0]
+            except np.linalg.LinAlgError:
+                break
+            correction = normal * (multipliers @ self.constraints)
+            lengths = np.abs(correction * growth).max(axis=1)
+            position[pending] -= correction / np.maximum(lengths / 2, 1)[:, None]
+            found[pending] = lengths < 1e-4
+            pending = pending[lengths >= 1e-4]
+            if not len(pending):
+                break
+        return position, found

@@ -1,0 +1,173 @@
+"""Counterfactuals from a graph and discrete data."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import networkx as nx
+import pandas as pd
+
+from ppl_cf.errors import QueryError
+from ppl_cf.language.parser import parse
+from ppl_cf.language.question import Given, Query, ask
+from ppl_cf.language.terms import Term, is_event
+from ppl_cf.results.bounds import Bounds
+from ppl_cf.results.report import Block, Report
+from ppl_cf.study.data_bounds import data_bounds
+from ppl_cf.study.diagram import read_graph
+from ppl_cf.study.evidence import Evidence
+from ppl_cf.study.extremes import TIME_LIMIT, check_request
+from ppl_cf.study.labels import StudyVocabulary
+from ppl_cf.study.samples import read_samples
+
+if TYPE_CHECKING:
+    from ppl_cf.scm import SCM
+
+
+class Study(Report):
+    """A causal graph and discrete data: what they determine of a counterfactual, and what they leave open.
+
+    Parameters
+    ----------
+    graph : str or networkx.DiGraph
+        DAGitty text such as ``"Z -> X -> Y; X <-> Y"``. ``U [latent]``, or a networkx node with
+        ``latent=True``, is hidden.
+    data : DataFrame, optional
+        Observational rows, with a column for every observed node. Other columns are ignored.
+    weights : str, optional
+        The name of a column of counts, in `data` and in the trials.
+    experiments : dict of DataFrame, optional
+        Trials on the same population, by the variable (or tuple of variables) that each randomised.
+    assume : list of str, optional
+        Events that hold for every unit, such as ``"Y(X=1) >= Y(X=0)"``.
+
+    Examples
+    --------
+    >>> survey = pd.DataFrame({"X": [1, 1, 0, 0], "Y": [1, 0, 1, 0], "n": [2, 998, 28, 972]})
+    >>> trial = pd.DataFrame({"X": [1, 1, 0, 0], "Y": [1, 0, 1, 0], "n": [16, 984, 14, 986]})
+    >>> study = cf.Study("X -> Y; X <-> Y", survey, weights="n", experiments={"X": trial})
+    >>> study.bounds(cf.queries.pns("X", "Y"))
+    Bounds on Y(X=1) == 1 and Y(X=0) != 1
+      between 0.002 and 0.016 (sharp, by linear programme)
+    """
+
+    def __init__(
+        self,
+        graph: str | nx.DiGraph,
+        data: pd.DataFrame | None = None,
+        *,
+        weights: Hashable | None = None,
+        experiments: Mapping[Any, pd.DataFrame] | None = None,
+        assume: Iterable[str] | str | None = None,
+    ) -> None:
+        diagram = read_graph(graph)
+        levels, samples = read_samples(diagram, data, weights, experiments)
+        self._vocabulary = StudyVocabulary(levels)
+        self._evidence = Evidence(diagram, levels, samples, self._read_assumptions(assume))
+
+    def bounds(
+        self,
+        target: str | Query,
+        *,
+        do: Mapping[str, Any] | None = None,
+        given: Given = None,
+        time_limit: float = TIME_LIMIT,
+    ) -> Bounds:
+        """The least and greatest mean of a target, over all models that fit the graph, data and assumptions.
+
+        Parameters
+        ----------
+        target, do, given
+            As for `SCM.query`, with one row of evidence.
+        time_limit : float
+            Seconds for the global solver, where one is needed. After that the bounds are valid but not sharp.
+
+        Raises
+        ------
+        RefutedError
+            If the data contradict the graph or the assumptions beyond sampling error.
+        TooLargeError
+            If the query reads too many responses at once.
+
+        Examples
+        --------
+        >>> table = pd.DataFrame({"X": [0, 0, 1, 1], "Y": [0, 1, 0, 1], "n": [80, 20, 40, 60]})
+        >>> cf.Study("X -> Y; X <-> Y", table, weights="n").bounds("Y(X=1) - Y(X=0)")
+        Bounds on Y(X=1) - Y(X=0)
+          between -0.3 and 0.7 (sharp, by linear programme)
+        """
+        question = ask(target, do, given, self._vocabulary)
+        question = check_request(question, time_limit)
+        for term in (question.target, *question.evidence()):
+            self._vocabulary.check(term)
+        return data_bounds(self._evidence, question, time_limit)
+
+    def posterior(
+        self,
+        *,
+        method: str = "mcmc",
+        seed: int | None = None,
+        num_samples: int = 4000,
+        concentration: float | None = None,
+        progress_bar: bool = True,
+    ) -> SCM:
+        """The response-function model with posterior draws, as an `SCM` to query.
+
+        Each set of confounded variables has a site ``theta_<names>``: the probabilities of its joint response
+        functions, with a Dirichlet prior. More data never removes that prior's say inside the bounds.
+
+        Parameters
+        ----------
+        method : {"mcmc", "svi"}
+            Eight chains, run until they agree; or a variational fit whose draws a few exact steps then
+            correct.
+        seed : int, optional
+            With none, it follows torch's global random state.
+        num_samples : int
+            The number of draws, rounded up to fill the chains.
+        concentration : float, optional
+            The prior's weight on each function. By default 1, or 16 / K where there are K > 16 functions.
+
+        Examples
+        --------
+        >>> table = pd.DataFrame({"X": [0, 0, 1, 1], "Y": [0, 1, 0, 1], "n": [800, 200, 400, 600]})
+        >>> scm = cf.Study("X -> Y", table, weights="n").posterior(seed=0, num_samples=1000)
+        >>> round(scm.query(cf.queries.pns("X", "Y")).mean, 1)
+        0.5
+        """
+        from ppl_cf.study.posterior import fit_posterior  # bounds need no torch
+
+        return fit_posterior(self._evidence, method, num_samples, concentration, seed, progress_bar)
+
+    def _read_assumptions(self, assume: Iterable[str] | str | None) -> dict[str, Term]:
+        if not isinstance(assume, Iterable | None):
+            raise QueryError(
+                f"assume must be a list of events, such as ['Y(X=1) >= Y(X=0)']; got {assume!r}."
+            )
+        assumptions = {}
+        for text in [assume] if isinstance(assume, str) else assume or ():
+            term = parse(text, self._vocabulary)
+            if not is_event(term):
+                raise QueryError(
+                    f"The assumption {text!r} is no event. Write a comparison: 'Y(X=1) >= Y(X=0)'."
+                )
+            self._vocabulary.check(term)
+            assumptions[text.strip()] = term
+        return assumptions
+
+    def _report(self) -> tuple[str, list[Block]]:
+        evidence = self._evidence
+        lines: list[Block] = []
+        for name, parents in evidence.diagram.parents.items():
+            levels = evidence.levels[name]
+            values = ", ".join(map(levels.show, range(len(levels.numbers))))
+            lines.append(f"{name} in {{{values}}}" + (f", caused by {', '.join(parents)}" if parents else ""))
+        lines += [
+            f"a hidden cause of {', '.join(evidence.diagram.ordered(c))}" for c in evidence.diagram.hidden
+        ]
+        for sample in evidence.samples:
+            lines.append(
+                f"{sample.title}: {'shares' if sample.shares else f'{sample.counts.sum():,.0f} rows'}"
+            )
+        return "Study", [*lines, *(f"assumes: {note}" for note in evidence.notes())]
