@@ -69,7 +69,7 @@ class Evidence:
         return self._fits[key]
 
     def cases(self, diagram: Diagram, names: Iterable[str]) -> tuple[list[Case], bool]:
-        """The cases of the assumptions, likeliest first, and whether they rule out all that the assumptions do.
+        """The cases of the assumptions, likeliest first, and whether they enforce the assumptions in full.
 
         Each has fits of the districts that hold `names` or that the assumptions restrict.
         """

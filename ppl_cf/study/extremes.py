@@ -73,7 +73,7 @@ class Programme:
             self.values[unknown] = self.region.fixed(self.rows[unknown])
 
     def learn(self, positions: np.ndarray, values: np.ndarray) -> None:
-        """Take in probabilities found by other means. They narrow the region, unless noise sets them outside."""
+        """Take in probabilities found by other means. They narrow the region, if they lie in it."""
         self.values[positions] = values
         matrix = sparse.vstack([self.region.matrix, self.rows[positions]]).tocsr()
         narrower = Region(matrix, np.concatenate([self.region.totals, values]), self.region.units)

@@ -26,7 +26,7 @@ class Region:
     @classmethod
     def of(cls, polytope: Polytope, known: Mapping[Response, float]) -> "Region":
         """The part of a polytope that gives some responses their known probabilities."""
-        # Solvers' tolerances are absolute, so each coordinate is stretched by the rarest response that it is in.
+        # Solvers' tolerances are absolute, so each coordinate is stretched by the rarest response it is in.
         # The root splits the range of sizes between the rare coordinates and the sums that hold them.
         probabilities, rows = np.array(list(known.values())), polytope.rows(list(known))
         sizes = np.where(probabilities > 0, np.sqrt(probabilities), 1.0)
