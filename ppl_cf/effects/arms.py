@@ -1,5 +1,6 @@
 """The treatment's arms, and which two a contrast compares."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +23,8 @@ _CONTROLS = {
     "placebo",
     "sham",
     "holdout",
-    "usual care",
-}
-_CONTROLS |= {"untreated", "not treated", "no treatment", "unexposed"}
+    "usual care"}
+_CONTROL_PHRASE = re.compile(r"^(no|not)[ _]|^un(treated|exposed)$|^(control|placebo)[ _](group|arm)$")
 _TREATED = {"yes", "treated", "treatment", "treat", "exposed", "intervention"}
 
 
@@ -54,7 +54,7 @@ class Arms:
                 f"The treatment {name!r} is {spellings[keys[counts.argmin()]]!r} in only {counts.min()} of the rows, and "
                 f"an arm needs {MIN_ROWS}. Correct the label if it is a slip; else merge or remove that arm."
             )
-        controls = [key for key in keys if key in _CONTROLS]
+        controls = [key for key in keys if key in _CONTROLS or _CONTROL_PHRASE.search(key)]
         if not controls and len(keys) == 2:
             controls = [key for key in keys if key not in _TREATED]
         keys.sort(key=lambda key: controls != [key])

@@ -1,6 +1,5 @@
 """The stages of a fit: grow products, learn the smooth features by SVI, then average over what is left open."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from ppl_cf.effects.gram import SHARED, Columns
 from ppl_cf.effects.likelihood import Binary, Likelihood, Spread
 from ppl_cf.effects.representation import Ensemble, Surface
 from ppl_cf.effects.search import Rows, Search
-from ppl_cf.effects.selection import SCALES
+from ppl_cf.effects.selection import term_scales
 from ppl_cf.effects.variational import DIRECTIONS, Batch, Learned, Learner
 
 STATES, DRAWS_PER_STATE, STATES_PER_STRETCH = 32, 16, 6
-TEMPERATURE = 12.0
+TEMPERATURE, WIDENING = 12.0, 0.2
 SEARCH_ROWS, SEARCH_CELLS = 40_000, 1_500_000
 DEBUG = lambda *a: None
 
@@ -47,8 +46,8 @@ def fit_outcome(
 ) -> Fit:
     """Fit the outcome in every arm. The last `extra` inputs enter unshrunk."""
     sharp = Search(_subsample(rows, rng), extra, likelihood, rng)
-    size = int(np.clip(len(rows.y) / 10, 160, 400))
-    blank = sharp.fork()
+    size = int(np.clip(len(rows.y) / 10, 160, 260))
+    blank, fresh = sharp.fork(), sharp.fork()
     sharp.grow(rounds=20, size=size, patience=4)
     DEBUG("sharp", sharp)
     bar.update()
@@ -62,11 +61,12 @@ def fit_outcome(
     blank.fit, blank.state.noise = sharp.fit, sharp.state.noise
     learned, axes = _learn(learner, blank, (0.12,), bar), sharp.curved_columns()
     DEBUG(f"svi {len(learner.elbo)}", None)
-    _start_smooth(blank, learned, axes)
-    blank.grow(rounds=4 if blank.log_posterior > sharp.log_posterior - 100 else 2, size=size, patience=1)
+    _start_smooth(blank, learned, axes, sharp.influence())
+    for left in (3, 2, 1, 0):
+        if blank.log_posterior > sharp.log_posterior - 40 * (left + 1):
+            blank.grow(rounds=1, size=size)
     DEBUG("blank", blank)
-    sharp.learned, sharp.curve_names = blank.learned, blank.curve_names
-    sharp.representation = replace(blank.representation, products=sharp.representation.products)
+    sharp.borrow_smooth(blank)
     sharp.grow(rounds=1, size=size)
     DEBUG("sharp2", sharp)
     chains = sorted([sharp, blank], key=lambda chain: -chain.log_posterior)
@@ -77,7 +77,14 @@ def fit_outcome(
 
     spread = _fit_spread(chains[0]) if likelihood.has_noise else None
     sharp.precision = blank.precision = relative_noise(spread, sharp.x) ** -2
-    chains[0].use(_learn(learner, chains[0], (0.08, 0.025), bar), axes)
+    if chains[0] is sharp and not trailing:
+        # The smooth start has lost outright. The time is better spent on a second way to grow the products.
+        chains[1], trailing = fresh, STATES // 2
+        fresh.precision = sharp.precision
+        fresh.grow(rounds=20, size=size, patience=2)
+        fresh.borrow_smooth(sharp)
+    else:
+        chains[0].use(_learn(learner, chains[0], (0.08, 0.025), bar), axes, chains[0].influence())
     DEBUG(f"svi {len(learner.elbo)} trailing {trailing}", None)
     stretches = []
     for chain, states in zip(chains, (STATES - trailing, trailing), strict=True):
@@ -154,7 +161,7 @@ def _learn(learner: Learner, search: Search, rates: tuple[float, ...], bar: tqdm
     ]
     first = 1 + search.representation.extra
     heads, sizes = (np.array([term[field] for term in held], dtype=int) for field in (1, 2))
-    columns = Columns.join([search.fixed(), Columns(first + np.arange(len(held)), heads, SCALES[sizes])])
+    columns = Columns.join([search.fixed(), Columns(first + np.arange(len(held)), heads, term_scales(search.state.noise)[sizes])])
     x, features = (torch.tensor(values, dtype=torch.float32) for values in (search.x, np.concatenate(given)))
     batch_size = int(np.clip(inputs.shape[1] / 8, 1000, 4000))
     return learner.learn(
@@ -162,12 +169,12 @@ def _learn(learner: Learner, search: Search, rates: tuple[float, ...], bar: tqdm
     )
 
 
-def _start_smooth(search: Search, learned: Learned, axes: list[int]) -> None:
+def _start_smooth(search: Search, learned: Learned, axes: list[int], influence: np.ndarray) -> None:
     """Switch on all that SVI learned, and let the sampler take away what is not needed."""
-    search.use(learned, axes)
+    search.use(learned, axes, influence)
     sampler, arms = search.sampler(), search.loadings.shape[1]
     for name, block in sampler.blocks.items():
-        if block.family.startswith(("direction", "kernel")):
+        if block.family.startswith(("direction", "kernel 0", "kernel 1")):
             heads = {"kernel 0": [SHARED], "kernel 1": range(1, arms + 1)}.get(name, range(arms + 1))
             search.state.on |= {(name, head): (len(block.profiles) // 2, 0.2) for head in heads}
     for _ in range(3):
@@ -179,7 +186,7 @@ def _average(
     search: Search, rows: Rows, spread: Surface | None, states: int, size: int, turn: bool, bar: tqdm
 ) -> list[tuple[Surface, np.ndarray]]:
     """Draw from many states of the chain, in stretches that each have fresh candidates."""
-    search.grow(rounds=2, size=size)
+    search.grow(rounds=1, size=size)
     sampled = len(rows.y) > len(search.rows.y)
     for _ in range(3 if sampled else 1):
         if turn:
@@ -204,28 +211,40 @@ def _stretch(search: Search, states: int, bar: tqdm) -> tuple[Surface, np.ndarra
     sampler, draws, noise = search.sampler(), [], []
     for state in range(-1 - states // 6, states):
         sampler.sweep_terms(2, spare=6)
-        layer = search.settle(sampler, share=0.5)
+        layer = search.settle(sampler, share=1.0 if len(search.rows.y) < 2000 else 0.5)
         if state >= 0:
             # Draws come in opposite pairs, so that their mean is the exact one.
             deviations = layer.by_arm(layer.deviations(DRAWS_PER_STATE // 2, search.rng))
             draws += [search.weights_of(layer)[..., None] + sign * deviations for sign in (1, -1)]
             noise.append(np.sqrt(search.state.noise))
         bar.update()
-    weights = np.concatenate(draws, axis=2)
+    weights, constant = np.concatenate(draws, axis=2), search.representation.tilt_count
+    # The metrics and the candidates were chosen on these same rows, which the draws do not reflect. So widen
+    # how each draw varies between rows; its average over them does not depend on those choices.
+    sums = sampler.gram.xx[:, constant].sum(0)
+    extra = WIDENING * (weights - weights.mean(2, keepdims=True))
+    extra[:, constant] -= sums / sums[constant] @ extra
+    weights += extra
     if search.likelihood.has_noise:
-        weights[:, search.representation.tilt_count] += _cut_means(search, weights.shape[2])
+        weights[:, constant] += _cut_means(search, weights.shape[2])
     surface = Surface(*search.pruned(weights))
     search.adopt(sampler, layer)
     return surface, np.array(noise)
 
 
 def _cut_means(search: Search, draws: int) -> np.ndarray:
-    """Draws, as (arms, draws), of what cutting back the wild residuals took from each arm's mean."""
-    arm, y, counts = search.rows.arm, search.rows.y, np.bincount(search.rows.arm)
-    target = search.working()[0]
-    mean = np.bincount(arm, y - target) / counts
-    variance = np.bincount(arm, (y - search.fit) ** 2 - (target - search.fit) ** 2) / counts**2
-    return mean[:, None] + np.sqrt(np.maximum(variance, 0))[:, None] * standard_draws(len(counts), draws, search.rng)
+    """Draws, as (arms, draws), of what cutting back the wild residuals took from each arm's mean.
+
+    Rows are weighted by their inverse propensity, so that it is the mean had everyone been in that arm.
+    """
+    (inputs, arm, y), target = search.rows, search.working()[0]
+    chances = inputs[len(search.x) :] + 1 / search.loadings.shape[1]
+    chances = np.vstack([1 - chances, chances]) if len(chances) == 1 else chances
+    weight = 1 / np.maximum(chances[arm, np.arange(len(arm))], np.bincount(arm)[arm] / len(arm) / 10)
+    weight /= np.bincount(arm, weight)[arm]
+    mean = np.bincount(arm, weight * (y - target))
+    variance = np.bincount(arm, weight**2 * ((y - search.fit) ** 2 - (target - search.fit) ** 2))
+    return mean[:, None] + np.sqrt(np.maximum(variance, 0))[:, None] * standard_draws(len(mean), draws, search.rng)
 
 
 def standard_draws(count: int, draws: int, rng: np.random.Generator) -> np.ndarray:

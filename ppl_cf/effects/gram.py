@@ -20,16 +20,17 @@ def head_loadings(arms: int) -> np.ndarray:
 
 
 class Gram(NamedTuple):
-    """Weighted sums over each arm's rows: features by features, features by target, target by target, and 1."""
+    """Weighted sums over each arm's rows, of products of the features x and the target y."""
 
     xx: np.ndarray
     xy: np.ndarray
+    x4: np.ndarray
     yy: np.ndarray
     rows: np.ndarray
 
     @classmethod
     def empty(cls, arms: int, features: int) -> "Gram":
-        return cls(np.zeros((arms, features, features)), np.zeros((arms, features)), *np.zeros((2, arms)))
+        return cls(np.zeros((arms, features, features)), *np.zeros((2, arms, features)), *np.zeros((2, arms)))
 
     def add(self, arm: int, features: np.ndarray, target: np.ndarray, weight: np.ndarray) -> None:
         """Count in some rows of one arm, in place. `features` is (features, rows)."""
@@ -37,8 +38,14 @@ class Gram(NamedTuple):
         features, target = features * root, target * root
         self.xx[arm] += features @ features.T
         self.xy[arm] += features @ target
+        features *= features
+        self.x4[arm] += np.einsum("ij,ij->i", features, features)
         self.yy[arm] += target @ target
         self.rows[arm] += len(target)
+
+    def support(self, loadings: np.ndarray) -> np.ndarray:
+        """The effective number of rows behind each feature in each head, as (heads, features)."""
+        return (loadings**2 @ self.xx.diagonal(0, 1, 2)) ** 2 / (loadings**4 @ self.x4 + 1e-300)
 
     def squared_error(self, weights: np.ndarray) -> np.ndarray:
         """Each arm's sum of squared residuals, for weights as (arms, features)."""

@@ -10,17 +10,22 @@ from scipy.special import expit, logit
 class Continuous:
     """Gaussian noise, with a variance for each arm, on an outcome of about unit spread.
 
-    A residual beyond six standard deviations and beyond the outcome's own spread is cut back, so that one wild
-    value cannot bend the surface. What is cut still counts towards its arm's mean.
+    A residual is cut back to three standard deviations, or to a typical outcome's distance from the median if
+    that is more, so that a few wild values cannot bend the surface. What is cut returns to its arm's mean.
     """
 
     has_noise = True
+
+    def __init__(self, y: np.ndarray):
+        distance = np.abs(y - np.median(y))
+        # Where most outcomes are the same, as with spending, the others are the signal and must pass.
+        self.typical = np.quantile(distance[distance > 0], 0.5 + 0.47 * np.mean(distance == 0))
 
     def start(self, y: np.ndarray) -> float:
         return float(np.median(y))
 
     def working(self, y: np.ndarray, fit: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        limit = np.maximum(6 * np.sqrt(variance), 2.0)
+        limit = np.maximum(3 * np.sqrt(variance), self.typical)
         return fit + np.clip(y - fit, -limit, limit), np.ones(len(y))
 
 

@@ -49,7 +49,7 @@ class Posterior:
         overlap = Overlap.fit(x, arm, rng)
         rows = Rows(overlap.inputs(x, overlap.log_odds(x)), arm, y)
         fit = fit_outcome(
-            rows, len(overlap.surfaces), Binary() if binary else Continuous(), balance, rng, bar
+            rows, len(overlap.surfaces), Binary() if binary else Continuous(y), balance, rng, bar
         )
         ignorance = _IGNORANCE[binary] * standard_draws(len(fit.noise), fit.noise.shape[1], rng)
         return cls(binary=binary, overlap=overlap, ignorance=ignorance, **fit._asdict())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer
-from ppl_cf.effects.selection import SCALES, Pool, Slots, Term
+from ppl_cf.effects.selection import Pool, Slots, Term, term_scales
 
 AMPLITUDES = np.geomspace(0.01, 5, 14)
 # Prior scales for a direction's entries, and pseudo-counts of each: a direction may be sparse or dense.
@@ -75,7 +75,7 @@ class Sampler:
             first = self.gram.xy.shape[1] - len(self.pool.products)
             products, heads, sizes = zip(*self.state.terms, strict=True)
             places = np.array([first + self.pool.place[product] for product in products])
-            parts.append(Columns(places, np.array(heads), SCALES[list(sizes)]))
+            parts.append(Columns(places, np.array(heads), term_scales(self.state.noise)[list(sizes)]))
         return Layer(self.gram, self.loadings, self.state.noise, Columns.join(parts))
 
     def log_posterior(self) -> float:
@@ -94,6 +94,7 @@ class Sampler:
 
     def sweep_blocks(self, share: float = 1.0) -> Layer:
         """Resample the amplitude, zero included, of a random `share` of the blocks in every head."""
+        self._move_blocks(share)
         layer, on = self.layer(), self.state.on
         first = sum(map(len, self.state.tilts)) + len(self.fixed.feature)
         keys = [(name, head) for name in self.blocks for head in range(len(self.loadings))]
@@ -164,21 +165,40 @@ class Sampler:
         information = (precision - np.eye(len(scale))) / np.outer(scale, scale)
         return information, precision @ (layer.mean[span] / scale) / scale
 
+    def _move_blocks(self, share: float) -> None:
+        """Let blocks change head. Switching one off and another on would pass through a far worse fit."""
+        on, heads = self.state.on, range(len(self.loadings))
+        for name, head in list(on) if len(heads) > 1 else []:
+            block = self.blocks[name]
+            if self.rng.random() < share * (2 if len(block.features) < 30 else 0.3):
+                del on[name, head]
+                layer, free = self.layer(), [other for other in heads if (name, other) not in on]
+                log_odds = np.array([self._log_odds(block, h, *self._evidence_if_off(layer, block, h)) for h in free])
+                choice = (log_odds + self.rng.gumbel(size=log_odds.shape)).argmax()
+                place, profile, amplitude = map(int, np.unravel_index(choice, log_odds.shape))
+                on[name, free[place]] = profile, float(AMPLITUDES[amplitude])
+
     def _choose(
         self, block: Block, key: tuple[str, int], information: np.ndarray, shift: np.ndarray
     ) -> tuple[int, float] | None:
-        profiles = block.profiles
-        strength, axes = np.linalg.eigh(information * profiles[:, :, None] * profiles[:, None, :])
-        match = ((shift * profiles)[:, None, :] @ axes) ** 2
-        variance = AMPLITUDES[:, None] ** 2
-        growth = 1 + variance * np.maximum(strength, 0)[:, None, :]
-        log_odds = (variance * match / growth - np.log(growth)).sum(2) / 2
-        log_odds -= np.log(log_odds.size) + self._cost(block, key[1])
+        log_odds = self._log_odds(block, key[1], information, shift)
         if not any(self.blocks[other[0]].family == block.family for other in self.state.on if other != key):
             log_odds -= block.price
         choice = int((np.append(log_odds, 0) + self.rng.gumbel(size=log_odds.size + 1)).argmax())
         profile, amplitude = divmod(choice, len(AMPLITUDES))
         return (profile, float(AMPLITUDES[amplitude])) if choice < log_odds.size else None
 
+    def _log_odds(self, block: Block, head: int, information: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        """Of the block being on against off, as (profiles, amplitudes)."""
+        profiles = block.profiles
+        strength, axes = np.linalg.eigh(information * profiles[:, :, None] * profiles[:, None, :])
+        match = ((shift * profiles)[:, None, :] @ axes) ** 2
+        variance = AMPLITUDES[:, None] ** 2
+        growth = 1 + variance * np.maximum(strength, 0)[:, None, :]
+        log_evidence = (variance * match / growth - np.log(growth)).sum(2) / 2
+        return log_evidence - np.log(log_evidence.size) - self._cost(block, head)
+
     def _cost(self, block: Block, head: int) -> float:
-        return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0)
+        """The arms' heads split one share of the prior, and a contrast that bends both arms gets less."""
+        bends_both = self.loadings[head].min() < 0
+        return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0) + 1.5 * bends_both

@@ -18,7 +18,8 @@ from ppl_cf.effects.selection import Pool
 from ppl_cf.effects.terms import STEPS
 from ppl_cf.effects.variational import Learned
 
-MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_CENTRES = 128, 100, 6, (130, 70)
+MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_CENTRES = 128, 100, 6, (130, 70, 60)
+BROAD, COST, WAVE, PROP = 1.2, 2.0, 2.5, 2.0
 _LENGTHS = torch.tensor([0.4, 0.8, 1.6], dtype=torch.float64)
 
 
@@ -50,6 +51,7 @@ class Search:
         self.representation = Representation(components, extra)
         self.learned: Learned | None = None
         self.curve_names: list[str] = []
+        self.kernel_prices: dict[str, float] = {}
         self.state = State(np.ones(self.loadings.shape[1]))
         self.fit = np.full(len(rows.y), likelihood.start(rows.y))
         self.precision = np.ones(len(rows.y))  # of each row's noise, relative to its arm's
@@ -110,7 +112,8 @@ class Search:
         assert gram is not None
         self._hold_lengths(gram)
         products = self.representation.products
-        pool = Pool(products, [self.grower.log_prior(p) for p in products], len(self.x), len(self.loadings))
+        support = gram.support(self.loadings)[:, len(features) - len(products) :]
+        pool = Pool(products, [self.grower.log_prior(p) for p in products], len(self.x), support)
         return Sampler(gram, self.loadings, self.fixed(), self._blocks(), pool, self.state, self.rng)
 
     def settle(self, sampler: Sampler, share: float = 1.0) -> Layer:
@@ -157,14 +160,18 @@ class Search:
         return Columns.join(
             [
                 Columns(
-                    tilts + np.arange(1 + extra), np.full(1 + extra, SHARED), np.array([10.0] + [2.0] * extra)
+                    tilts + np.arange(1 + extra), np.full(1 + extra, SHARED), np.array([10.0] + [PROP] * extra)
                 ),
                 Columns(np.full(len(own), tilts), own, np.full(len(own), level)),
             ]
         )
 
-    def use(self, learned: Learned, axes: list[int]) -> None:
-        """Take the smooth features from SVI, with a curve along each of the covariates `axes` too."""
+    def use(self, learned: Learned, axes: list[int], influence: np.ndarray) -> None:
+        """Take the smooth features from SVI, with a curve along each of the covariates `axes` too.
+
+        One more kernel has no learned metric, and spreads over the covariates by their `influence`. It holds
+        the many weak patterns that are each too faint to pay their own price.
+        """
         self.learned = learned
         directions = np.vstack([learned.directions, np.eye(len(self.x))[axes]])
         rates = [*learned.rates, *[0.0] * len(axes)]
@@ -173,8 +180,27 @@ class Search:
             for direction, rate, z in zip(directions, rates, directions @ self.x, strict=True)
         ]
         self.curve_names = [f"direction {k}" for k in learned.kept] + [f"axis {j}" for j in axes]
-        kernels = [self._kernel(*pair) for pair in zip(learned.relevance, MAX_CENTRES, strict=True)]
+        metrics = [*learned.relevance, np.sqrt(BROAD * influence / influence.sum())]
+        prices = [*learned.kernel_prices, 0.0]
+        useful = [k for k, metric in enumerate(metrics) if metric.max() > 0.12 or prices[k] > 3 or k == 2]
+        self.kernel_prices = {f"kernel {k}": prices[k] for k in useful}
+        kernels = [self._kernel(metrics[k], MAX_CENTRES[k]) for k in useful]
         self.representation = replace(self.representation, curves=curves, kernels=kernels)
+
+    def borrow_smooth(self, other: "Search") -> None:
+        """Take another chain's smooth features."""
+        self.learned, self.curve_names, self.kernel_prices = other.learned, other.curve_names, other.kernel_prices
+        self.representation = replace(other.representation, products=self.representation.products)
+
+    def influence(self) -> np.ndarray:
+        """How far the fit moves when each covariate is shuffled."""
+        rows = self.rows.take(np.linspace(0, len(self.rows.y) - 1, 200).astype(int))
+        before, partners, moves = self.predict(rows), self.rng.permutation(len(rows.y)), []
+        for column in range(len(self.x)):
+            inputs = rows.inputs.copy()
+            inputs[column] = inputs[column, partners]
+            moves.append(np.std(self.predict(rows._replace(inputs=inputs)) - before))
+        return np.array(moves) + (0.1 * np.mean(moves) + 1e-9)
 
     def curved_columns(self) -> list[int]:
         """The covariates that smooth shapes in the terms use most."""
@@ -245,7 +271,7 @@ class Search:
             start += profiles.shape[1]
 
         if len(phi.linear):
-            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), 0.0)
+            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), COST)
         if self.learned is not None:
             spectra = smooth.log_spectrum(_LENGTHS, WAVES).exp().numpy()
             prices = [*self.learned.direction_prices, *[np.log(len(self.x))] * MAX_AXES]
@@ -256,9 +282,9 @@ class Search:
                     add(f"{name} bend", np.ones((1, 2)), 1.0, name, price)
                 else:
                     start += 3  # the products already offer these
-                add(f"{name} waves", spectra, 1.0, name, price)
-            for k, (kernel, price) in enumerate(zip(phi.kernels, self.learned.kernel_prices, strict=True)):
-                add(f"kernel {k}", np.ones((1, len(kernel.whitener))), 0.0, f"kernel {k}", price)
+                add(f"{name} waves", spectra, WAVE, name, price)
+            for kernel, (name, price) in zip(phi.kernels, self.kernel_prices.items(), strict=True):
+                add(name, np.ones((1, len(kernel.whitener))), COST, name, price)
         return blocks
 
 

@@ -14,9 +14,12 @@ from scipy.linalg.blas import dger
 from ppl_cf.effects.gram import Layer
 from ppl_cf.effects.terms import Product, pack
 
-# Prior standard deviations of a term's weight, small and large, in units of the outcome's.
-SCALES = np.array([0.12, 0.7])
 MAX_TERMS = 150
+
+
+def term_scales(noise: np.ndarray) -> np.ndarray:
+    """Prior standard deviations of a term's weight: small beside the noise, or large beside the outcome."""
+    return np.array([0.25 * np.sqrt(noise.mean()), 0.7])
 
 
 class Term(NamedTuple):
@@ -30,12 +33,13 @@ class Term(NamedTuple):
 class Pool:
     """The candidate products and their prior, in which heads and covariates that are in use come cheaper."""
 
-    def __init__(self, products: list[Product], log_prior: Sequence[float], covariates: int, heads: int):
+    def __init__(self, products: list[Product], log_prior: Sequence[float], covariates: int, support: np.ndarray):
         self.products, self.covariates = products, covariates
         self.place = {product: place for place, product in enumerate(products)}
-        self.log_shape = np.array(log_prior, dtype=float) - math.log(len(SCALES))
+        # A term that rests on a few rows is more likely an outlier than a pattern, and extrapolates wildly.
+        self.log_shape = np.array(log_prior, dtype=float) - math.log(2) - 40 / np.maximum(support, 1)
         self.columns = pack(products)[:, :, 0].astype(int).T
-        self.head_rate = np.array([1.0] + [0.5 / max(heads - 1, 1)] * (heads - 1))
+        self.head_rate = np.array([1.0] + [0.5 / max(len(support) - 1, 1)] * (len(support) - 1))
 
     def log_odds(self, places: np.ndarray, heads: np.ndarray) -> np.ndarray:
         """Log prior odds of each candidate, as (heads, products), beside the given terms."""
@@ -61,7 +65,7 @@ class Slots:
     """The terms beside the fixed weights of `layer`. The pool's products are the Gram matrix's last features."""
 
     def __init__(self, layer: Layer, pool: Pool, terms: Sequence[Term], spare: int):
-        self.pool, self.loadings = pool, layer.loadings
+        self.pool, self.loadings, self.scales = pool, layer.loadings, term_scales(layer.noise)
         gram, self.width = layer.gram, len(pool.products)
         self.xx, self.per_noise = gram.xx[:, -self.width :, -self.width :], layer.loadings / layer.noise
 
@@ -91,7 +95,7 @@ class Slots:
 
     def sweep(self, rng: np.random.Generator) -> None:
         """Resample every slot once."""
-        precision = SCALES[:, None] ** -2
+        precision = self.scales[:, None] ** -2
         for slot in rng.permutation(len(self.held)):
             left, match, before = self.left, self.match, self.held[slot]
             if before >= 0:
@@ -121,7 +125,7 @@ class Slots:
         through = self.regression[:, candidate].copy()
         new = self.products[slot] - through @ self.products
         through[slot] = -1
-        self._update(through, new, self.match[candidate], max(self.left[candidate], 0) + SCALES[size] ** -2)
+        self._update(through, new, self.match[candidate], max(self.left[candidate], 0) + self.scales[size] ** -2)
         self.held[slot], self.size[slot] = candidate, size
 
     def _empty(self, slot: int) -> None:
