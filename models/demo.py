@@ -32,9 +32,7 @@ def main() -> None:
         "L == 1",
     )
 
-    print(
-        "\nNow Bastet can also sneak out of a window (W). Warm days and sneaking each have probability 0.5."
-    )
+    print("\nNow Bastet can also sneak out of a window (W). Warm days and sneaking each have probability 0.5.")
     _ask(
         SCM(feeder),
         "The birds have left. Would they have stayed, had Bastet stayed in?",

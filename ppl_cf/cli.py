@@ -43,13 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help="answer one question by several methods")
     for command, run in ((query, _query), (compare, _compare)):
         command.set_defaults(run=run)
-        command.add_argument(
-            "model", help=f"a story ({', '.join(_stories())}), FILE.py[:function], or a network file"
-        )
+        command.add_argument("model", help=f"a story ({', '.join(_stories())}), FILE.py[:function], or a network file")
         command.add_argument("target", help="such as 'W(B=1)' or 'Y(X=1) - Y(X=0)'")
-        command.add_argument(
-            "--given", metavar="EVENT", action="append", help="the evidence, such as 'B == 0'"
-        )
+        command.add_argument("--given", metavar="EVENT", action="append", help="the evidence, such as 'B == 0'")
         command.add_argument(
             "--noise", choices=("monotone", "gumbel", "independent"), help="what to assume of hidden noise"
         )

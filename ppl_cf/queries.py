@@ -47,9 +47,7 @@ def pns(cause: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome:
     'Y(X=1) == 1 and Y(X=0) != 1'
     """
     happens = _literal(outcome)
-    return Query(
-        f"{_had(effect, cause, treated)} == {happens} and {_had(effect, cause, control)} != {happens}"
-    )
+    return Query(f"{_had(effect, cause, treated)} == {happens} and {_had(effect, cause, control)} != {happens}")
 
 
 def ate(cause: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None) -> Query:
@@ -75,9 +73,7 @@ def ett(cause: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome:
     return Query(target, f"{quote(cause)} == {_literal(treated)}")
 
 
-def nde(
-    cause: str, mediator: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None
-) -> Query:
+def nde(cause: str, mediator: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None) -> Query:
     """Natural direct effect: change the cause, and hold the mediator where it would have been.
 
     Examples
@@ -89,9 +85,7 @@ def nde(
     return Query(_difference(crossed, _had(effect, cause, control), outcome))
 
 
-def nie(
-    cause: str, mediator: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None
-) -> Query:
+def nie(cause: str, mediator: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None) -> Query:
     """Natural indirect effect: hold the cause, and move the mediator to where the cause would take it.
 
     Examples

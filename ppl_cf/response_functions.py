@@ -74,18 +74,14 @@ def response_function(
     """
     sizes = [2] * len(parents) if parent_sizes is None else list(parent_sizes)
     if len(sizes) != len(parents):
-        raise ModelError(
-            f"{name!r} has {len(parents)} parents but {len(sizes)} parent_sizes. Give one for each."
-        )
+        raise ModelError(f"{name!r} has {len(parents)} parents but {len(sizes)} parent_sizes. Give one for each.")
     table = response_table(sizes, size)
     function = pyro.sample(f"r_{name}", dist.Categorical(_probabilities(name, prior, len(table))))
     answer = table[function, *(torch.as_tensor(parent).long() for parent in parents)]
     return pyro.deterministic(name, answer, event_dim=0)
 
 
-def _probabilities(
-    name: str, prior: Mapping[int, float] | Sequence[float] | torch.Tensor, count: int
-) -> torch.Tensor:
+def _probabilities(name: str, prior: Mapping[int, float] | Sequence[float] | torch.Tensor, count: int) -> torch.Tensor:
     if isinstance(prior, Mapping):
         if strangers := set(prior) - set(range(count)):
             raise ModelError(f"{name!r} has response functions 0 to {count - 1}, not {strangers.pop()!r}.")
@@ -97,7 +93,5 @@ def _probabilities(
         )
     # A tensor may come from another site, whose value must not be read into Python.
     if not isinstance(prior, torch.Tensor) and (probs.min() < 0 or abs(probs.sum() - 1) > 1e-6):
-        raise ModelError(
-            f"The prior of {name!r} must be probabilities that sum to 1; its sum is {probs.sum():.6g}."
-        )
+        raise ModelError(f"The prior of {name!r} must be probabilities that sum to 1; its sum is {probs.sum():.6g}.")
     return probs

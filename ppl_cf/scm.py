@@ -78,9 +78,7 @@ class SCM(Report):
         num_chains: int = 1,
     ) -> None:
         if not callable(model):
-            raise ModelError(
-                f"The model must be a function, such as SCM(story) and not SCM(story()); got {model!r}."
-            )
+            raise ModelError(f"The model must be a function, such as SCM(story) and not SCM(story()); got {model!r}.")
         if not isinstance(model_args, tuple | list):
             raise ModelError(f"model_args must be a tuple, such as (x,); got {type(model_args).__name__}.")
         self._program = Program(model, tuple(model_args), dict(model_kwargs or {}))
@@ -227,9 +225,7 @@ class SCM(Report):
         session = self._session()
         return reports.plan(session, session.question(target, do, given))
 
-    def bounds(
-        self, target: str | Query, *, do: Do = None, given: Given = None, time_limit: float = 20.0
-    ) -> Bounds:
+    def bounds(self, target: str | Query, *, do: Do = None, given: Given = None, time_limit: float = 20.0) -> Bounds:
         """The range of answers over every way in which the discrete sites might hide their noise.
 
         It assumes nothing, so `noise` has no effect. The arguments are those of `Study.bounds`.
@@ -259,9 +255,7 @@ class SCM(Report):
         [1]
         """
         session = self._session()
-        return reports.simulate(
-            session, _count("n", n, least=0), world_of(do, session.vocabulary), resolve_seed(seed)
-        )
+        return reports.simulate(session, _count("n", n, least=0), world_of(do, session.vocabulary), resolve_seed(seed))
 
     @property
     def graph(self) -> nx.DiGraph:

@@ -77,9 +77,7 @@ class Session:
         for argument, names in (("states", states), ("posterior_samples", draws)):
             for name in names:
                 if name not in sites and name != "_RETURN":
-                    raise ModelError(
-                        f"{argument} names {name!r}, which is no site. {suggestion(name, sites)}"
-                    )
+                    raise ModelError(f"{argument} names {name!r}, which is no site. {suggestion(name, sites)}")
         for name, labels in self.states.items():
             if (
                 isinstance(states[name], str | Mapping | set)
@@ -98,9 +96,7 @@ class Session:
     def vocabulary(self) -> Vocabulary:
         sites = self.structure.sites
         if self.structure.opaque or not self._vocabulary.names:
-            self._vocabulary = Vocabulary(
-                (name for name, site in sites.items() if site.kind != "factor"), self.states
-            )
+            self._vocabulary = Vocabulary((name for name, site in sites.items() if site.kind != "factor"), self.states)
         return self._vocabulary
 
     def run(self, work: Callable[[], T], seed: int = 0) -> T:
@@ -163,9 +159,7 @@ class Session:
             if len(parts) == 1:
                 raise
             runs = [
-                self.estimate(
-                    replace(question, target=term), replace(request, seed=request.seed + 1000 * at, also=())
-                )
+                self.estimate(replace(question, target=term), replace(request, seed=request.seed + 1000 * at, also=()))
                 for at, (_, term) in enumerate(parts)
             ]
             result, row_of = (
@@ -209,24 +203,15 @@ class Session:
         if not isinstance(target, Variable):
             return [0.0, 1.0] if is_event(target) else []
         structure, site = self.structure, self.structure.sites[target.name]
-        count = (
-            2
-            if site.categories and site.event_dim
-            else site.categories or len(self.states.get(site.name, ()))
-        )
+        count = 2 if site.categories and site.event_dim else site.categories or len(self.states.get(site.name, ()))
         if count or site.kind == "random" or site.shape:
             return list(map(float, range(count)))
         if site.name not in structure.domains:
-            causes = [
-                structure.sites[name]
-                for name in reach([site.name], lambda name: structure.sites[name].parents)
-            ]
+            causes = [structure.sites[name] for name in reach([site.name], lambda name: structure.sites[name].parents)]
             table = None
             if all(cause.kind != "random" or cause.categories for cause in causes):
                 table = self.run(partial(structure.tables, patient=False)).by_site.get(site.name)
-            structure.domains[site.name] = (
-                [] if table is None else table.values[np.isfinite(table.values)].tolist()
-            )
+            structure.domains[site.name] = [] if table is None else table.values[np.isfinite(table.values)].tolist()
         return structure.domains[site.name]
 
 
@@ -252,7 +237,5 @@ def as_draws(posterior_samples: Mapping[str, Any] | None, chains: int) -> dict[s
             f"posterior_samples must have the same number of draws along the first axis of each site; got {lengths}."
         )
     if chains < 1 or next(iter(lengths.values())) % chains:
-        raise ModelError(
-            f"num_chains={chains} does not divide the number of draws. Lay whole chains end to end."
-        )
+        raise ModelError(f"num_chains={chains} does not divide the number of draws. Lay whole chains end to end.")
     return draws

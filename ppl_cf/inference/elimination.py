@@ -35,9 +35,7 @@ class _Leaf(NamedTuple):
 
 
 class _Step(NamedTuple):
-    operands: tuple[
-        tuple[int, tuple[int, ...]], ...
-    ]  # slots, each with the shape that lines it up with the others
+    operands: tuple[tuple[int, tuple[int, ...]], ...]  # slots, each with the shape that lines it up with the others
     sums: bool
     log_terms: float
 
@@ -81,9 +79,7 @@ class Plan:
         self.steps = self._steps(scopes, rank, sizes, output)
 
     @staticmethod
-    def _steps(
-        scopes: list[list[int]], rank: dict[int, int], sizes: Mapping[int, int], output: int
-    ) -> list[_Step]:
+    def _steps(scopes: list[list[int]], rank: dict[int, int], sizes: Mapping[int, int], output: int) -> list[_Step]:
         buckets: dict[int, list[int]] = {variable: [] for variable in rank}
         for slot, scope in enumerate(scopes):
             buckets[scope[0] if scope else output].append(slot)
@@ -92,13 +88,10 @@ class Plan:
         def multiply(slots: list[int], sums: bool) -> int:
             union = sorted({variable for slot in slots for variable in scopes[slot]}, key=rank.__getitem__)
             shapes = [
-                (*[sizes[variable] if variable in scopes[slot] else 1 for variable in union], -1)
-                for slot in slots
+                (*[sizes[variable] if variable in scopes[slot] else 1 for variable in union], -1) for slot in slots
             ]
             steps.append(
-                _Step(
-                    tuple(zip(slots, shapes, strict=True)), sums, math.log(sizes[union[0]]) if sums else 0.0
-                )
+                _Step(tuple(zip(slots, shapes, strict=True)), sums, math.log(sizes[union[0]]) if sums else 0.0)
             )
             scopes.append(union[sums:])
             return len(scopes) - 1

@@ -38,9 +38,7 @@ def enumerate_units(problem: Problem) -> Iterator[Units]:
         units = abduct(problem, units).possible()
         if len(units):
             for world in problem.worlds:
-                units = every_response(
-                    problem, units, world, lambda units, world: predict(problem, units, world)
-                )
+                units = every_response(problem, units, world, lambda units, world: predict(problem, units, world))
                 units = predict(problem, units, world)
             yield weigh_events(problem, units).possible()
 
@@ -74,8 +72,6 @@ def predict(problem: Problem, units: Units, world: World) -> Units:
 
     action = action_values(problem, units, world)
     replayed = exogenous_values(problem, units, world)
-    run = run_world(
-        problem, units, world, other_world, replayed=replayed, action=cast_action(problem, action)
-    )
+    run = run_world(problem, units, world, other_world, replayed=replayed, action=cast_action(problem, action))
     run |= {("value", name): np.asarray(values) for name, values in action.items()}
     return replace(units, runs=units.runs | {world: run})

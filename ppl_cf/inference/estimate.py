@@ -19,9 +19,7 @@ class Estimate:
     mean: np.ndarray
     variance: np.ndarray
     mcse: np.ndarray
-    per_group: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # diagnostics with one number for each group
+    per_group: dict[str, np.ndarray] = field(default_factory=dict)  # diagnostics with one number for each group
     details: dict[str, object] = field(default_factory=dict)  # the other diagnostics
     failures: dict[int, str] = field(default_factory=dict)  # why a group's estimate cannot be trusted
     assumptions: tuple[str, ...] = ()
@@ -62,9 +60,7 @@ class Estimate:
             return self
         distinct = np.unique(self.values[:, :: max(self.values.shape[1] // 64, 1)])
         if len(distinct) <= _QUANTILE_POINTS and len(distinct := np.unique(self.values)) <= _QUANTILE_POINTS:
-            weights = np.stack(
-                [(self.weights * (self.values == value)).sum(axis=1) for value in distinct], axis=1
-            )
+            weights = np.stack([(self.weights * (self.values == value)).sum(axis=1) for value in distinct], axis=1)
             values = np.broadcast_to(distinct.reshape(-1, *(1,) * (weights.ndim - 2)), weights.shape)
         else:
             values = np.moveaxis(
@@ -82,9 +78,7 @@ class Estimate:
             return arrays, self.chains
         # No more draws than the weights are worth, lest they claim a precision that they lack.
         count = 4 * int(
-            min(np.nanmin(self.per_group.get("ess", np.inf), initial=4000), max(2**24 / self.mean.size, 100))
-            // 4
-            or 1
+            min(np.nanmin(self.per_group.get("ess", np.inf), initial=4000), max(2**24 / self.mean.size, 100)) // 4 or 1
         )
         rng = np.random.default_rng(0)
         levels = rng.permutation((np.arange(count) + 0.5) / count)
@@ -93,9 +87,7 @@ class Estimate:
         picks = np.moveaxis(picks.reshape(*below.shape[:-1], count), -1, 1)
 
         def pick(values: np.ndarray) -> np.ndarray:
-            return np.take_along_axis(
-                values, picks.reshape((picks.shape + (1,) * values.ndim)[: values.ndim]), axis=1
-            )
+            return np.take_along_axis(values, picks.reshape((picks.shape + (1,) * values.ndim)[: values.ndim]), axis=1)
 
         return {name: pick(values) for name, values in arrays.items()}, 4
 
@@ -123,10 +115,7 @@ def quantiles(values: np.ndarray, weights: np.ndarray, levels: Sequence[float] |
     ranked = np.take_along_axis(values, order, axis=1)
     below = np.take_along_axis(np.broadcast_to(weights, values.shape), order, axis=1).cumsum(axis=1)
     return np.stack(
-        [
-            np.take_along_axis(ranked, (below >= level - 1e-12).argmax(axis=1)[:, None], axis=1)[:, 0]
-            for level in levels
-        ]
+        [np.take_along_axis(ranked, (below >= level - 1e-12).argmax(axis=1)[:, None], axis=1)[:, 0] for level in levels]
     )
 
 

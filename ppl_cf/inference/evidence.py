@@ -41,9 +41,7 @@ def weigh_observations(problem: Problem, units: Units) -> Units:
         gaps, per_unit = mismatch(problem, name, value, observed), name in problem.per_unit
         if (
             name in problem.targets
-            and (
-                plausible & (by_part(problem, gaps * ~np.isnan(problem.targets[name][rows]), per_unit) > 0)
-            ).any()
+            and (plausible & (by_part(problem, gaps * ~np.isnan(problem.targets[name][rows]), per_unit) > 0)).any()
         ):
             raise Unsolved([name])
         units = units.weighed(violation=by_part(problem, gaps, per_unit))
@@ -64,9 +62,7 @@ def weigh_events(problem: Problem, units: Units) -> Units:
     """Rule out the units in which an event of the evidence fails."""
     for event in problem.events:
         per_unit = any(variable.name in problem.per_unit for variable in variables(event))
-        units = units.weighed(
-            violation=by_part(problem, np.moveaxis(_distance(units, event, True), -1, 0), per_unit)
-        )
+        units = units.weighed(violation=by_part(problem, np.moveaxis(_distance(units, event, True), -1, 0), per_unit))
     return units
 
 
@@ -108,10 +104,11 @@ def check_units(problem: Problem, units: Units) -> None:
                         f"The site {name!r} is sometimes not a number, or has invalid parameters"
                         f"{' under the intervention' if world else ''}. Keep its mechanism within its domain."
                     )
-    if not (units.final_log_weight < np.inf).all():
+    if (unscorable := ~(units.final_log_weight < np.inf).all(axis=1)).any():
+        name = list(problem.sites)[int(units.runs[FACTUAL]["culprit"][unscorable.argmax()])]
         raise ModelError(
-            "The evidence has no finite density: an observed site has invalid parameters, or a factor is not a number. "
-            "Keep the mechanisms within their domains."
+            f"The site {name!r} sometimes has invalid parameters, or no finite density. "
+            "Keep its mechanism within its domain."
         )
     if not problem.trusts_noise and (
         names := [name for name in problem.undetermined if _is_ambiguous(problem, units, name, alive)]
@@ -122,13 +119,9 @@ def check_units(problem: Problem, units: Units) -> None:
 def _is_ambiguous(problem: Problem, units: Units, name: str, alive: np.ndarray) -> bool:
     runs = [units.runs[world] for world in problem.strict.worlds_of(name)]
     settings = [run["setting", name] for run in runs if ("setting", name) in run]
-    uncertain = [
-        (setting[..., : problem.sites[name].categories or 3] > 0).sum(-1) > 1 for setting in settings
-    ]
+    uncertain = [(setting[..., : problem.sites[name].categories or 3] > 0).sum(-1) > 1 for setting in settings]
     ambiguous = is_ambiguous(uncertain, settings)
-    return bool(
-        ambiguous.any() and (alive & (by_part(problem, ambiguous, name in problem.per_unit) > 0)).any()
-    )
+    return bool(ambiguous.any() and (alive & (by_part(problem, ambiguous, name in problem.per_unit) > 0)).any())
 
 
 def undefined_target(text: str) -> QueryError:

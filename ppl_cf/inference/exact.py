@@ -25,9 +25,7 @@ def check_enumerable(problem: Problem, patience: float = 1.0) -> None:
             "Use method='auto' to sample."
         )
     structure, bits = problem.structure, log2_settings(problem)
-    limit = patience * (
-        min(MAX_UNITS, _MAX_CELLS / problem.cells()) if structure.batched else 4 * structure.slow_runs
-    )
+    limit = patience * (min(MAX_UNITS, _MAX_CELLS / problem.cells()) if structure.batched else 4 * structure.slow_runs)
     # Sampling would take a thousand runs for each group, so a short list is always the better way.
     if (
         bits > 6

@@ -20,17 +20,13 @@ _MEANINGS = {
 
 def check_noise(noise: Noise, sites: Mapping[str, Site]) -> None:
     """Refuse a `noise=` argument that names an unknown kind or site."""
-    for name, kind in (
-        noise.items() if isinstance(noise, Mapping) else [] if noise is None else [(None, noise)]
-    ):
+    for name, kind in noise.items() if isinstance(noise, Mapping) else [] if noise is None else [(None, noise)]:
         if not isinstance(kind, str) or kind not in KINDS:
             raise ModelError(f"There is no kind of noise {kind!r}. {suggestion(kind, KINDS)}")
         if name is not None and name not in sites:
             raise ModelError(f"noise names {name!r}, which is no site. {suggestion(name, sites)}")
         if name is not None and not sites[name].discrete and kind != "monotone":
-            raise ModelError(
-                f"noise={kind!r} applies to discrete random sites, and {name!r} is not one. Leave it out."
-            )
+            raise ModelError(f"noise={kind!r} applies to discrete random sites, and {name!r} is not one. Leave it out.")
 
 
 def kind_of(noise: Noise, name: str) -> str | None:
@@ -42,9 +38,7 @@ def assumptions(noise: Noise, sites: Iterable[Site]) -> tuple[str, ...]:
     by_meaning: dict[str, list[str]] = {}
     for site in sites:
         meaning = (
-            _MEANINGS.get(kind_of(noise, site.name) or "")
-            if site.discrete
-            else "the same quantile in every world"
+            _MEANINGS.get(kind_of(noise, site.name) or "") if site.discrete else "the same quantile in every world"
         )
         if meaning:
             by_meaning.setdefault(meaning, []).append(site.name)
@@ -83,9 +77,7 @@ def joint_probability(
     for world in range(1, len(probs)):
         factor = chances[world]
         for earlier in range(world):
-            factor = np.where(
-                same_setting(settings[world], settings[earlier]), picks[world] == picks[earlier], factor
-            )
+            factor = np.where(same_setting(settings[world], settings[earlier]), picks[world] == picks[earlier], factor)
         joint = joint * factor
     return joint
 
@@ -104,9 +96,7 @@ def _at(probs: np.ndarray, pick: np.ndarray) -> np.ndarray:
     return np.einsum("...k,...k->...", probs, pick[..., None] == np.arange(probs.shape[-1]))
 
 
-def _monotone(
-    probs: Sequence[np.ndarray], picks: Sequence[np.ndarray], chances: Sequence[np.ndarray]
-) -> np.ndarray:
+def _monotone(probs: Sequence[np.ndarray], picks: Sequence[np.ndarray], chances: Sequence[np.ndarray]) -> np.ndarray:
     """The overlap of the values' stretches of [0, 1], measured from the nearer end so that tiny ones survive."""
     below = [_at(_before(p), pick) for p, pick in zip(probs, picks, strict=True)]
     above = [_at(_before(p[..., ::-1])[..., ::-1], pick) for p, pick in zip(probs, picks, strict=True)]
@@ -126,9 +116,7 @@ def _before(probs: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(probs[..., :1]), probs.cumsum(-1)[..., :-1]], axis=-1)
 
 
-def _gumbel(
-    probs: Sequence[np.ndarray], picks: Sequence[np.ndarray], chances: Sequence[np.ndarray]
-) -> np.ndarray:
+def _gumbel(probs: Sequence[np.ndarray], picks: Sequence[np.ndarray], chances: Sequence[np.ndarray]) -> np.ndarray:
     """Gumbel-max is a race between exponential clocks, and has a closed form for up to two different winners.
 
     Let the winners' clocks show 1 - t and t. Every clock k must exceed both a[k] (1 - t) and b[k] t, where a and b
@@ -137,9 +125,7 @@ def _gumbel(
     """
     possible = reduce(np.minimum, chances) > 0
     if possible.size * probs[0].shape[-1] > 2**26:
-        raise TooLargeError(
-            f"Gumbel-max noise needs a table of {possible.size:,} cells here. Use a sampling method."
-        )
+        raise TooLargeError(f"Gumbel-max noise needs a table of {possible.size:,} cells here. Use a sampling method.")
     first = second = np.full(possible.shape, -1)
     a = b = np.zeros((*possible.shape, probs[0].shape[-1]))
     for p, pick, chance in zip(probs, picks, chances, strict=True):
@@ -163,7 +149,5 @@ def _gumbel(
             -1,
         )
         widths = np.diff(knots)
-        two_winners = np.where(
-            widths > 1e-14 * knots[..., 1:], widths / (sums[..., 1:] * sums[..., :-1]), 0
-        ).sum(-1)
+        two_winners = np.where(widths > 1e-14 * knots[..., 1:], widths / (sums[..., 1:] * sums[..., :-1]), 0).sum(-1)
         return np.where(second >= 0, two_winners, np.where(first >= 0, 1 / a.sum(-1), 1)) * possible

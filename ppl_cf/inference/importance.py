@@ -35,9 +35,7 @@ def weigh_proposals(
     worst, least = ess.argmin(axis=1), ess.min(axis=1)
     # Fitting a tail is slow, and says nothing new where the weights are nearly even.
     fit = (least < draws / 10) | (len(least) <= 64)
-    shapes = np.array(
-        [pareto_k(weights[group, :, part]) if fit[group] else np.nan for group, part in enumerate(worst)]
-    )
+    shapes = np.array([pareto_k(weights[group, :, part]) if fit[group] else np.nan for group, part in enumerate(worst)])
 
     failures = {}
     for group in np.flatnonzero((least < least_ess) | ((shapes > 0.7) & (least < draws / 10))):
@@ -48,9 +46,7 @@ def weigh_proposals(
                 f"{draws:,} draws give an effective sample size of {least[group]:.0f}, below {least_ess:.0f}"
             )
         else:
-            failures[int(group)] = (
-                f"the weights have a heavy tail (Pareto k is {shapes[group]:.2f}, above 0.7)"
-            )
+            failures[int(group)] = f"the weights have a heavy tail (Pareto k is {shapes[group]:.2f}, above 0.7)"
     per_group = {
         "ess": least,
         "pareto_k": shapes,
@@ -58,6 +54,4 @@ def weigh_proposals(
         "log_evidence": log_evidence,
     }
     ess = ess[:, 0] if values.ndim == 2 else ess
-    return replace(
-        with_error(estimate, mcse, ess, space.problem), per_group=per_group, failures=failures, joint=joint
-    )
+    return replace(with_error(estimate, mcse, ess, space.problem), per_group=per_group, failures=failures, joint=joint)

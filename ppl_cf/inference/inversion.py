@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from ppl_cf.inference.bracket import Bracket
 from ppl_cf.inference.enumeration import run_conditioned
 from ppl_cf.inference.evidence import Unsolved, by_part, mismatch
 from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.projection import project
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.units import Units
+from ppl_cf.inference.units import Units, tiled
 from ppl_cf.structure.finite import monotone_choice
 from ppl_cf.structure.program import Arrays
 
@@ -36,13 +38,8 @@ def probe(
     """
     count = len(points[0])
     trial = units.repeated(count)
-    noise = {
-        (eq.noise, FACTUAL): z.reshape(len(trial), *z.shape[2:])
-        for eq, z in zip(equations, points, strict=True)
-    }
-    evidence = problem.evidence_of(trial.group) | {
-        name: np.concatenate([values] * count) for name, values in solved.items()
-    }
+    noise = {(eq.noise, FACTUAL): z.reshape(len(trial), *z.shape[2:]) for eq, z in zip(equations, points, strict=True)}
+    evidence = problem.evidence_of(trial.group) | tiled(solved, count)
     run = run_conditioned(problem, replace(trial, noise=trial.noise | noise), evidence)
     return [
         (
@@ -75,12 +72,7 @@ class Solver:
 
     def give_up_on_lines(self, names: list[str]) -> bool:
         """Treat some sites as merely monotone from now on. False if that changes nothing."""
-        lines = [
-            equation
-            for stage in self.stages
-            for equation in stage
-            if equation.affine and equation.site in names
-        ]
+        lines = [equation for stage in self.stages for equation in stage if equation.affine and equation.site in names]
         for equation in lines:
             equation.affine = False
         return bool(lines)
@@ -92,18 +84,15 @@ class Solver:
             run = run_conditioned(problem, units, problem.evidence_of(units.group))
             solved = {name: run["value", name] for name in drawn}
         if self.entangled:
-            units = self.project(units, solved)
+            units = project(problem, units, self.entangled, self.shared_noise, solved)
         for stage in self.stages:
             for affine in (True, False):
                 if equations := [equation for equation in stage if equation.affine == affine]:
                     wanted = [
-                        problem.targets[equation.site][units.group // problem.draw_count]
-                        for equation in equations
+                        problem.targets[equation.site][units.group // problem.draw_count] for equation in equations
                     ]
                     roots = (self.line if affine else self.curve)(units, equations, wanted, solved)
-                    for equation, target, (root, slope, fallback) in zip(
-                        equations, wanted, roots, strict=True
-                    ):
+                    for equation, target, (root, slope, fallback) in zip(equations, wanted, roots, strict=True):
                         with np.errstate(divide="ignore", invalid="ignore"):
                             log_slope = np.where(np.isfinite(root), np.log(np.abs(slope)), 0.0)
                         rootless, per_unit = (
@@ -127,7 +116,7 @@ class Solver:
             spread(self.problem, units, equations, np.array([-1.0, 1.0])),
             solved,
         )
-        roots = []
+        roots: list[tuple[np.ndarray, ...]] = []
         for equation, target, (noise, value) in zip(equations, wanted, results, strict=True):
             if ((value[0] == target) & (value[1] == target)).any():
                 raise Unsolved([equation.site])
@@ -144,13 +133,10 @@ class Solver:
         for grid in (GRID, _WIDE_GRID):
             results = probe(problem, units, equations, spread(problem, units, equations, grid), solved)
             brackets = [
-                _Bracket(eq.site, grid, value - target)
+                Bracket(eq.site, grid, value - target)
                 for eq, target, (_, value) in zip(equations, wanted, results, strict=True)
             ]
-            if all(
-                (bracket.found | np.isnan(target)).all()
-                for bracket, target in zip(brackets, wanted, strict=True)
-            ):
+            if all((bracket.found | np.isnan(target)).all() for bracket, target in zip(brackets, wanted, strict=True)):
                 break
         single = problem.structure.dtype == torch.float32 or any(
             problem.sites[eq.site].example.dtype == torch.float32 for eq in equations
@@ -166,7 +152,7 @@ class Solver:
 
         step = 1e-2 if single else 1e-5
         points = [np.stack([bracket.new - step, bracket.new, bracket.new + step]) for bracket in brackets]
-        roots = []
+        roots: list[tuple[np.ndarray, ...]] = []
         for equation, bracket, (noise, value) in zip(
             equations, brackets, probe(problem, units, equations, points, solved), strict=True
         ):
@@ -177,118 +163,26 @@ class Solver:
             roots.append((np.where(bracket.found, noise[1], np.nan), slope, noise[1]))
         return roots
 
-    def project(self, units: Units, solved: Arrays) -> Units:
-        """Condition exactly on sites that are jointly affine in normal noise, such as parts of a correlated vector."""
-        problem, count = self.problem, len(units)
-        keys = [(name, FACTUAL) for name in self.shared_noise]
-        shapes = [problem.noise_shape(name) for name in self.shared_noise]
-        ends = np.cumsum([int(np.prod(shape)) for shape in shapes])
-
-        def with_noise(units: Units, flat: np.ndarray) -> Units:
-            blocks = np.split(flat, ends[:-1], axis=1)
-            return replace(
-                units,
-                noise=units.noise
-                | {k: b.reshape(-1, *s) for k, b, s in zip(keys, blocks, shapes, strict=True)},
-            )
-
-        def flatten(arrays: list[np.ndarray]) -> np.ndarray:
-            return np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)
-
-        trial = with_noise(
-            units.repeated(ends[-1] + 1), np.repeat(np.eye(ends[-1] + 1, ends[-1], -1), count, axis=0)
-        )
-        repeated = {name: np.concatenate([values] * (ends[-1] + 1)) for name, values in solved.items()}
-        run = run_conditioned(problem, trial, problem.evidence_of(trial.group) | repeated)
-        values = flatten([run["computed", name] for name in self.entangled]).reshape(ends[-1] + 1, count, -1)
-        gap = (
-            flatten([problem.targets[name][units.group // problem.draw_count] for name in self.entangled])
-            - values[0]
-        )
-        open_ = ~np.isnan(gap)
-        jacobian, gap = (
-            np.moveaxis(values[1:] - values[0], 0, -1) * open_[..., None],
-            np.nan_to_num(gap)[..., None],
-        )
-        covariance = jacobian @ jacobian.mT + np.eye(gap.shape[1]) * ~open_[..., None]
-        scales = np.sqrt(np.einsum("nii->ni", covariance))[..., None]
-        if (
-            not np.isfinite(covariance).all()
-            or not scales.all()
-            or np.linalg.eigvalsh(covariance / scales / scales.mT).min() < 1e-11
-        ):
-            raise Unsolved(self.entangled)
-
-        spare = flatten(
-            [units.noise.get(key, np.zeros((count, *shape))) for key, shape in zip(keys, shapes, strict=True)]
-        )[..., None]
-        noise = spare + jacobian.mT @ np.linalg.solve(covariance, gap - jacobian @ spare)
-        distance = (gap * np.linalg.solve(covariance, gap)).sum(axis=(1, 2))
-        log_density = -0.5 * (
-            distance + np.linalg.slogdet(covariance)[1] + open_.sum(axis=1) * np.log(2 * np.pi)
-        )
-        return with_noise(units, noise[..., 0]).weighed(log_density[:, None])
-
     def choose(self, units: Units, solved: Arrays) -> tuple[Units, Arrays]:
         """Draw each site's own discrete noise from among the values that reproduce its evidence."""
         problem, sites = self.problem, self.problem.sites
         count = max(sites[equation.noise].categories for equation in self.finite)
         trial, option = units.repeated(count), np.repeat(np.arange(count), len(units))
-        evidence = problem.evidence_of(trial.group) | {
-            name: np.concatenate([values] * count) for name, values in solved.items()
-        }
+        evidence = problem.evidence_of(trial.group) | tiled(solved, count)
         for equation in self.finite:
             site = sites[equation.noise]
             evidence[site.name] = np.multiply.outer(option.clip(max=site.categories - 1), np.ones(site.shape))
         run = run_conditioned(problem, trial, evidence)
         for equation in self.finite:
             site = sites[equation.noise]
-            fits = (
-                mismatch(problem, equation.site, run["computed", equation.site], evidence[equation.site]) == 0
-            )
-            chances = site.probs * np.moveaxis(
-                fits.reshape(count, len(units), *site.shape)[: site.categories], 0, -1
-            )
+            fits = mismatch(problem, equation.site, run["computed", equation.site], evidence[equation.site]) == 0
+            chances = site.probs * np.moveaxis(fits.reshape(count, len(units), *site.shape)[: site.categories], 0, -1)
             chances = np.where(chances.any(axis=-1, keepdims=True), chances, site.probs)
             chances /= chances.sum(axis=-1, keepdims=True)
-            pick = monotone_choice(
-                torch.from_numpy(chances), torch.tensor(units.noise[site.name, FACTUAL])
-            ).numpy()
+            pick = monotone_choice(torch.from_numpy(chances), torch.tensor(units.noise[site.name, FACTUAL])).numpy()
             log_chance = np.log(np.take_along_axis(chances, pick.astype(int)[..., None], axis=-1))
             units, solved[site.name] = (
                 units.weighed(-by_part(problem, log_chance, site.name in problem.per_unit)),
                 pick,
             )
         return units, solved
-
-
-class _Bracket:
-    """The Illinois method on an array of equations. The root lies between `old` and `new`."""
-
-    def __init__(self, name: str, grid: np.ndarray, gaps: np.ndarray) -> None:
-        crossings = ((gaps[:-1] <= 0) & (gaps[1:] > 0)) | ((gaps[:-1] > 0) & (gaps[1:] <= 0))
-        if (crossings.sum(axis=0) > 1).any():
-            raise Unsolved([name])
-        self.found, at = crossings.any(axis=0), crossings.argmax(axis=0)[None]
-        self.old, self.new = np.where(self.found, grid[at[0]], 0), np.where(self.found, grid[at[0] + 1], 0)
-        self.old_gap, self.new_gap = (np.take_along_axis(gaps, at + side, axis=0)[0] for side in (0, 1))
-
-    def is_closed(self, tolerance: float) -> bool:
-        return bool(((np.abs(self.new - self.old) <= 40 * tolerance) | (self.new_gap == 0)).all())
-
-    def guess(self) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            share = self.new_gap / (self.new_gap - self.old_gap)
-        # Very unequal gaps come from a steep curve, on which halving is quicker.
-        share = np.where(
-            np.isfinite(share) & ((np.abs(self.new - self.old) < 0.5) | (self.new_gap == 0)), share, 0.5
-        )
-        return self.new + share * (self.old - self.new)
-
-    def update(self, guess: np.ndarray, gap: np.ndarray) -> None:
-        crossed = np.sign(gap) != np.sign(self.new_gap)
-        self.old, self.old_gap = (
-            np.where(crossed, self.new, self.old),
-            np.where(crossed, self.new_gap, self.old_gap / 2),
-        )
-        self.new, self.new_gap = guess, gap

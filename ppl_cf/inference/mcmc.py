@@ -40,9 +40,7 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
             population.move()
         points.append(population.points[:, kept])
         log_likelihoods.append(population.log_likelihood[:, kept])
-    values, log_weight, joint = space.outcomes(
-        np.stack(points, axis=2).reshape(space.cases, chains * length, -1)
-    )
+    values, log_weight, joint = space.outcomes(np.stack(points, axis=2).reshape(space.cases, chains * length, -1))
     estimate = Estimate.weighted("mcmc", values, (log_weight > -np.inf).astype(float))
 
     # Chains that have mixed are independent, so the spread of their means is the error, with no model of time.
@@ -65,9 +63,7 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
             failures[group] = NO_DRAW_FITS
         elif r_hat[group] > max(1.01, 1 + 20 / mixing[group]):
             failures[group] = f"the chains disagree (R-hat is {r_hat[group]:.3f}, above 1.01)"
-        elif (
-            mixing[group] < chains * min(4, length / 3) * (1 - 2 / np.sqrt(chains)) or ess[group] < least_ess
-        ):
+        elif mixing[group] < chains * min(4, length / 3) * (1 - 2 / np.sqrt(chains)) or ess[group] < least_ess:
             failures[group] = (
                 f"the chains mix too slowly ({count:,} draws give an effective sample size of {min(mixing[group], ess[group]):.0f})"
             )
@@ -84,6 +80,4 @@ def _effective(by_chain: np.ndarray, error: np.ndarray) -> np.ndarray:
     """By group: the least effective sample size of any element."""
     count, spread = by_chain.shape[1] * by_chain.shape[2], by_chain.std(axis=(1, 2))
     varies = spread > 1e-11 * np.abs(by_chain).max(axis=(1, 2))
-    return np.where(varies, (spread / np.maximum(error, 1e-300)).clip(max=np.sqrt(count)) ** 2, count).min(
-        axis=1
-    )
+    return np.where(varies, (spread / np.maximum(error, 1e-300)).clip(max=np.sqrt(count)) ** 2, count).min(axis=1)

@@ -20,11 +20,11 @@ from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import World
 from ppl_cf.structure import finite
-from ppl_cf.structure.density import has_valid_parameters, log_density, position
+from ppl_cf.structure.density import log_density, position
 from ppl_cf.structure.program import Arrays, Tensors, blame_model
 from ppl_cf.structure.quantiles import quantiles
 from ppl_cf.structure.reader import Site
-from ppl_cf.structure.statements import Intercept, Statement
+from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
 
 
 class UnreadPath(ModelError):
@@ -50,9 +50,7 @@ def as_trace(values: Tensors) -> Trace:
     return trace
 
 
-def run_world(
-    problem: Problem, units: Units, world: World, run: Callable[..., None], **values: Arrays
-) -> Arrays:
+def run_world(problem: Problem, units: Units, world: World, run: Callable[..., None], **values: Arrays) -> Arrays:
     """Call `run(mechanisms, **values)` for each unit, with that unit's values, and collect the records."""
     inputs = {(role, name): array for role, arrays in values.items() for name, array in arrays.items()}
     inputs |= _carried_inputs(problem, units, world)
@@ -106,7 +104,7 @@ class Mechanisms:
         self.problem, self.world, self.inputs, self.complete = problem, world, inputs, complete
         self.values: Tensors = {}
         self.record: Tensors = {}
-        self.scores: list[torch.Tensor] = []
+        self.scores: dict[str, torch.Tensor] = {}
 
     def __call__(self, statement: Statement) -> torch.Tensor:
         problem, name = self.problem, statement.name
@@ -124,9 +122,7 @@ class Mechanisms:
         if name not in problem.scope.needed[self.world]:
             return statement.computed.clone() if statement.kind == "deterministic" else site.example.clone()
         value = (
-            self.deterministic(site, statement)
-            if statement.kind == "deterministic"
-            else self.random(site, statement)
+            self.deterministic(site, statement) if statement.kind == "deterministic" else self.random(site, statement)
         )
         if ("factual", name) in self.inputs:
             # Undoing and redoing a mechanism must not move an observed 38.0 across a threshold at 38.
@@ -194,25 +190,19 @@ class Mechanisms:
         else:
             value = fn.expand(site.batch_shape).sample().double()
         if ("settings", name) in self.inputs:  # the same setting has the same response
-            for setting, response in zip(
-                self.inputs["settings", name], self.inputs["responses", name], strict=True
-            ):
+            for setting, response in zip(self.inputs["settings", name], self.inputs["responses", name], strict=True):
                 value = torch.where(same_setting(self.record["setting", name], setting), response, value)
         if probs is not None and site.event_dim:
             value = (value[..., None] == torch.arange(site.categories)).double()
         valid = has_valid_parameters(fn)
         return torch.where(valid.reshape(valid.shape + (1,) * site.event_dim), value, torch.nan)
 
-    def abduct(
-        self, site: Site, statement: Statement, probs: torch.Tensor | None, fixed: torch.Tensor
-    ) -> torch.Tensor:
+    def abduct(self, site: Site, statement: Statement, probs: torch.Tensor | None, fixed: torch.Tensor) -> torch.Tensor:
         """Noise that would have given the fixed value."""
         spare = self.noise(site.name)
         if probs is not None:
             fixed = position(site, fixed)
-            invert = (
-                finite.gumbel_noise if self.problem.kind(site.name) == "gumbel" else finite.monotone_noise
-            )
+            invert = finite.gumbel_noise if self.problem.kind(site.name) == "gumbel" else finite.monotone_noise
             noise = invert(probs, fixed, spare)
         elif (law := quantiles(statement.fn)) and law.noise:
             noise = law.noise(fixed, spare).double()
@@ -221,9 +211,7 @@ class Mechanisms:
                 f"The noise of {site.name!r} cannot be recovered from its value. "
                 "Write the site as a function of its parents and a noise site."
             )
-        return torch.where(
-            fixed.isnan().reshape(fixed.shape + (1,) * (spare.dim() - fixed.dim())), spare, noise
-        )
+        return torch.where(fixed.isnan().reshape(fixed.shape + (1,) * (spare.dim() - fixed.dim())), spare, noise)
 
     def setting(self, site: Site, statement: Statement, probs: torch.Tensor | None) -> torch.Tensor:
         """What the site responds to, by element: its probabilities, then its parents' values."""
@@ -231,9 +219,7 @@ class Mechanisms:
         if probs is None:  # a count
             certain_zero = fn.log_prob(torch.zeros(())).double().exp()
             probs = torch.stack(
-                torch.broadcast_tensors(
-                    certain_zero, 1 - certain_zero, fn.mean.double() * (certain_zero < 1)
-                ),
+                torch.broadcast_tensors(certain_zero, 1 - certain_zero, fn.mean.double() * (certain_zero < 1)),
                 -1,
             )
         parts = [probs.expand(*shape, -1)]
@@ -248,15 +234,19 @@ class Mechanisms:
 
     def score(self, name: str, log_weight: torch.Tensor) -> None:
         parts = self.problem.units if name in self.problem.per_unit else 1
-        self.scores.append(log_weight.reshape(parts, -1).expand(self.problem.units, -1))
+        self.scores[name] = log_weight.reshape(parts, -1).expand(self.problem.units, -1)
 
     def finish(self) -> Tensors:
-        scores = torch.cat([torch.zeros(self.problem.units, 1, dtype=torch.float64), *self.scores], dim=1)
+        scores = torch.cat([torch.zeros(self.problem.units, 1, dtype=torch.float64), *self.scores.values()], dim=1)
         ruled_out = scores == -torch.inf
         totals = {
             "log_weight": torch.where(ruled_out, 0.0, scores).sum(1),
             "violation": ruled_out.sum(1).double(),
         }
+        if not self.world:  # whose score is not a number, if any is
+            owners = torch.tensor([0, *map(self.problem.order.__getitem__, self.scores)])
+            widths = torch.tensor([1, *(score.shape[1] for score in self.scores.values())])
+            totals["culprit"] = owners.repeat_interleave(widths)[(~(scores < torch.inf)).any(0).byte().argmax()]
         return self.record | totals
 
 

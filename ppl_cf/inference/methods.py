@@ -18,8 +18,8 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.sampling import sample
 from ppl_cf.inference.twin import compiled
 from ppl_cf.inference.twin_network import NoTables
-from ppl_cf.language.question import Question, show
-from ppl_cf.language.terms import Constant, Operation, Variable, variables
+from ppl_cf.language.question import Question
+from ppl_cf.language.terms import Constant, Variable
 from ppl_cf.progress import progress
 from ppl_cf.structure.structure import Structure
 
@@ -47,9 +47,7 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
     distinct = question if question.index is None else question.take(firsts)
     result = _by_twin(structure, distinct, request)
     if result is None:
-        pattern_of, _ = _distinct_rows(
-            [np.isnan(column) for column in distinct.observed.values()], distinct.rows
-        )
+        pattern_of, _ = _distinct_rows([np.isnan(column) for column in distinct.observed.values()], distinct.rows)
         parts = []
         for pattern, rows in enumerate(
             np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
@@ -58,25 +56,21 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
             parts.append(
                 (
                     groups,
-                    _by_running(
-                        structure, distinct.take(rows), replace(request, seed=request.seed + pattern)
-                    ),
+                    _by_running(structure, distinct.take(rows), replace(request, seed=request.seed + pattern)),
                 )
             )
         result = merge(parts, distinct.rows * structure.draw_count)
 
     def in_rows(groups: np.ndarray) -> np.ndarray:
-        return groups.reshape(distinct.rows, -1).any(axis=1)[row_of]
+        return groups.reshape(distinct.rows, -1).max(axis=1)[row_of]
 
     failed = np.zeros(len(result.mean), dtype=bool)
     failed[list(result.failures)] = True
     impossible = (result.per_group.get("log_evidence", np.zeros(1)) == -np.inf) & ~failed
     if impossible.any():
-        raise question.impossible(in_rows(impossible))
+        raise question.impossible(in_rows(impossible), under_some_draws=structure.draw_count > 1)
     if failed.any() and not request.keep_failures:
-        where = (
-            "" if question.index is None else f" for rows {listing(question.index[in_rows(failed)].tolist())}"
-        )
+        where = "" if question.index is None else f" for rows {listing(question.index[in_rows(failed)].tolist())}"
         remedy = (
             "Try a larger num_samples, or looser evidence."
             if request.method in ("auto", "mcmc")
@@ -154,7 +148,7 @@ def _by_running(structure: Structure, question: Question, request: Request) -> E
                 raise
             exact = False
     if NO_DRAW_FITS in result.failures.values():
-        _explain_why_nothing_fits(problem, request)
+        _check_evidence_exactly(problem, request)
     return replace(result, assumptions=problem.assumptions())
 
 
@@ -175,17 +169,9 @@ def _twin_can_answer(structure: Structure, question: Question, request: Request)
     return True
 
 
-def _explain_why_nothing_fits(problem: Problem, request: Request) -> None:
-    """Raise a more exact error than "too rare", if there is one."""
-    question = problem.question
-    for event in problem.events:
-        is_equation = isinstance(event, Operation) and event.operator == "=="
-        if is_equation and any(problem.has_continuous_cause(variable.name) for variable in variables(event)):
-            raise ModelError(
-                f"The evidence {show(event)} is an exact equation in continuous quantities, which can be treated only "
-                "for a single site in the factual world. Make it a site of the model, or observe an interval."
-            )
+def _check_evidence_exactly(problem: Problem, request: Request) -> None:
+    """Where no draw fits, an exact method may still show that the evidence is impossible and not just rare."""
     # A target that needs no noise leaves only the evidence to be weighed.
-    evidence_only = replace(question, target=Constant(0.0))
+    evidence_only = replace(problem.question, target=Constant(0.0))
     with suppress(ModelError, TooLargeError):
         estimate(problem.structure, evidence_only, replace(request, method="twin", also=(), avoid_twin=False))

@@ -47,9 +47,7 @@ class NoiseSpace:
             )
             (self.active if bears or everything else self.passive).append(key)
         # These can be drawn from their prior, and nothing else.
-        self.immovable = [
-            name for name, _ in problem.free_noise() if not problem.has_noise(name) and name in bearing
-        ]
+        self.immovable = [name for name, _ in problem.free_noise() if not problem.has_noise(name) and name in bearing]
         self.sizes = [math.prod(problem.noise_shape(name)) // problem.units for name, _ in self.active]
         self.dimension = max(sum(self.sizes), 1)
 
@@ -62,9 +60,7 @@ class NoiseSpace:
         for units in self._batches(points, complete=False):
             weights = np.stack(np.broadcast_arrays(units.log_weight, units.violation), axis=-1)
             parts.append(weights.reshape(len(self.groups), -1, self.problem.units, 2))
-        log_likelihood, violation = (
-            np.concatenate(parts, axis=1).transpose(3, 0, 2, 1).reshape(2, self.cases, -1)
-        )
+        log_likelihood, violation = np.concatenate(parts, axis=1).transpose(3, 0, 2, 1).reshape(2, self.cases, -1)
         usable = np.isfinite(log_likelihood)
         return np.where(usable, log_likelihood, 0.0), np.where(usable, violation, violation + 1)
 
@@ -77,9 +73,7 @@ class NoiseSpace:
                 None: units.evaluate(problem.question.target),
                 "": units.final_log_weight,
             } | joint_values(problem, units)
-            parts.append(
-                {key: array.reshape(len(self.groups), -1, *array.shape[1:]) for key, array in arrays.items()}
-            )
+            parts.append({key: array.reshape(len(self.groups), -1, *array.shape[1:]) for key, array in arrays.items()})
         whole = {key: np.concatenate([part[key] for part in parts], axis=1) for key in parts[0]}
         return Outcomes(whole.pop(None), whole.pop(""), whole)  # type: ignore[arg-type]
 
@@ -102,9 +96,7 @@ class NoiseSpace:
             for key, block in zip(self.active, blocks, strict=False)
         }
         if complete:
-            noise |= {
-                key: self.rng.standard_normal((count, *problem.noise_shape(key[0]))) for key in self.passive
-            }
+            noise |= {key: self.rng.standard_normal((count, *problem.noise_shape(key[0]))) for key in self.passive}
         return Units(np.repeat(self.groups, draws), noise, log_weight=np.zeros((count, problem.units)))
 
     def by_group(self, by_case: np.ndarray) -> np.ndarray:
@@ -122,6 +114,4 @@ def with_error(estimate: Estimate, mcse: np.ndarray, ess: np.ndarray, problem: P
     """Attach an error bar. Draws of a discrete target that all agree still leave room for a rarer value."""
     whole_numbers = bool(problem.free_noise()) and (estimate.values == np.round(estimate.values)).all()
     floor = 1 / np.maximum(ess, 1) if whole_numbers else np.zeros_like(ess)
-    return replace(
-        estimate, mcse=np.maximum(mcse, floor.reshape(floor.shape + (1,) * (mcse.ndim - floor.ndim)))
-    )
+    return replace(estimate, mcse=np.maximum(mcse, floor.reshape(floor.shape + (1,) * (mcse.ndim - floor.ndim))))

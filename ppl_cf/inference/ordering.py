@@ -38,8 +38,7 @@ def best_ordering(
         if len(neighbours) > 64:
             return (math.inf, len(neighbours))
         added = sum(
-            sizes[one] * sum(map(sizes.__getitem__, neighbours - graph[one])) - sizes[one] ** 2
-            for one in neighbours
+            sizes[one] * sum(map(sizes.__getitem__, neighbours - graph[one])) - sizes[one] ** 2 for one in neighbours
         )
         return (added, *table_size(graph, variable))
 
@@ -49,11 +48,7 @@ def best_ordering(
     best = None
     for score in (table_size, model_order, new_edges):
         ordering = _greedy({v: set(others) for v, others in graph.items()}, sizes, keep, score, limit)
-        best = (
-            ordering
-            if best is None or (ordering.cost, ordering.largest) < (best.cost, best.largest)
-            else best
-        )
+        best = ordering if best is None or (ordering.cost, ordering.largest) < (best.cost, best.largest) else best
         if best.cost * rows < 2_000 * len(graph):
             break
     assert best is not None

@@ -56,9 +56,7 @@ class Population:
             slack = np.quantile(self.violation, 0.25, axis=1, keepdims=True, method="lower")
             closer = np.where(self.violation < self.slack, self.violation, -1).max(axis=1, keepdims=True)
             slack = np.where((slack >= self.slack) & (closer >= 0), closer, slack)
-            stalls = np.where((slack > 0.999 * self.slack) & (self.slack - slack < 0.5), stalls + 1, 0) * (
-                slack > 0
-            )
+            stalls = np.where((slack > 0.999 * self.slack) & (self.slack - slack < 0.5), stalls + 1, 0) * (slack > 0)
             self.slack = slack
             self._resample(self._raise_heat())
             self.fit()
@@ -89,8 +87,7 @@ class Population:
         )
         # An island that has died out is settled again from the others.
         dead = (
-            weights.reshape(cases, ISLANDS, size).sum(axis=2, keepdims=True)
-            < 1e-3 * weights.sum(axis=1)[:, None, None]
+            weights.reshape(cases, ISLANDS, size).sum(axis=2, keepdims=True) < 1e-3 * weights.sum(axis=1)[:, None, None]
         )
         picks = np.where(dead, _systematic(weights, self.rng).reshape(cases, size, ISLANDS).mT, picks)
         self.keep(picks.reshape(cases, chains))
@@ -113,9 +110,7 @@ class Population:
             variances, self.axes = np.linalg.eigh(centred.mT @ centred / chains)
             # Evidence leaves most directions as they were. Variances that chance alone explains are set back to 1.
             chance = np.sqrt(1.5 * dimension / chains)
-            variances = np.where(
-                ((1 - chance) ** 2 < variances) & (variances < (1 + chance) ** 2), 1.0, variances
-            )
+            variances = np.where(((1 - chance) ** 2 < variances) & (variances < (1 + chance) ** 2), 1.0, variances)
         self.scales = np.sqrt(
             np.where(
                 variances.max(axis=1, keepdims=True) < 1e-24,
@@ -125,22 +120,16 @@ class Population:
         )[:, None]
 
     def whiten(self, points: np.ndarray) -> np.ndarray:
-        return (
-            points - self.centre if self.axes is None else (points - self.centre) @ self.axes
-        ) / self.scales
+        return (points - self.centre if self.axes is None else (points - self.centre) @ self.axes) / self.scales
 
     def colour(self, whitened: np.ndarray) -> np.ndarray:
-        return self.centre + (
-            whitened * self.scales if self.axes is None else (whitened * self.scales) @ self.axes.mT
-        )
+        return self.centre + (whitened * self.scales if self.axes is None else (whitened * self.scales) @ self.axes.mT)
 
     def move(self, adapt: bool = False) -> None:
         """One Metropolis-Hastings step for every chain. The kinds of proposal take turns."""
         kind = (0, 1, 0, 2)[next(self.turns) % 4]
         steps = np.exp(self.log_steps[kind] + 0.6 * self.rng.standard_normal((*self.violation.shape, 1)))
-        proposal, log_correction = (self._about_the_fit, self._from_the_prior, self._along_a_difference)[
-            kind
-        ](steps)
+        proposal, log_correction = (self._about_the_fit, self._from_the_prior, self._along_a_difference)[kind](steps)
         log_likelihood, violation = self._evaluate(proposal)
         log_prior_ratio = 0.5 * (_squared(self.points) - _squared(proposal)) / self.width**2
         log_ratio = self.heat * (log_likelihood - self.log_likelihood) + log_prior_ratio + log_correction
@@ -149,9 +138,7 @@ class Population:
         self.log_likelihood = np.where(accept, log_likelihood, self.log_likelihood)
         self.violation = np.where(accept, violation, self.violation)
         if adapt:
-            self.log_steps[kind] = (
-                self.log_steps[kind] + 2 * (accept.mean(axis=1)[:, None, None] - 0.25)
-            ).clip(-9, 1)
+            self.log_steps[kind] = (self.log_steps[kind] + 2 * (accept.mean(axis=1)[:, None, None] - 0.25)).clip(-9, 1)
         self.bar.update()
 
     def _about_the_fit(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

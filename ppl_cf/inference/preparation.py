@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl_cf.inference.enumeration import predict, run_conditioned
+from ppl_cf.errors import ModelError
+from ppl_cf.inference.enumeration import abduct, predict, run_conditioned
 from ppl_cf.inference.evidence import Unsolved
 from ppl_cf.inference.inversion import GRID, Equation, Solver, probe, spread
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.units import Units
-from ppl_cf.language.terms import variables
+from ppl_cf.language.question import show
+from ppl_cf.language.terms import Operation, variables
 from ppl_cf.structure.program import Arrays
 from ppl_cf.structure.structure import reach
 
@@ -24,6 +26,7 @@ def prepare(problem: Problem) -> Problem:
     """Set the problem up to solve its continuous evidence, and to treat a plate's independent parts one by one."""
     rng = np.random.default_rng(0)  # these runs choose a route; they are not part of any estimate
     _plan_solving(problem, rng)
+    _refuse_equations(problem, rng)
     _split_plate(problem, rng)
     return problem
 
@@ -43,12 +46,7 @@ def sum_out_own_noise(problem: Problem) -> None:
             for site in own
             if site.probs is not None and site.shape == sites[name].shape and site.categories <= MAX_OPTIONS
         ]
-        if (
-            own
-            and sites[name].kind == "deterministic"
-            and name not in problem.tolerances
-            and not own[0].event_dim
-        ):
+        if own and sites[name].kind == "deterministic" and name not in problem.tolerances and not own[0].event_dim:
             finite.append(Equation(name, own[0].name))
     if finite:
         solver = problem.solve if isinstance(problem.solve, Solver) else Solver(problem)
@@ -73,16 +71,12 @@ def _continuous_targets(problem: Problem, rng: np.random.Generator) -> Arrays:
     """The evidence on deterministic sites that has a density. Values that recur by chance need no solving."""
     children = problem.structure.children()
     smooth = reach([name for name in problem.sites if problem.is_continuous(name)], children.__getitem__)
-    names = [
-        name for name in problem.evidence if name in smooth and problem.sites[name].kind == "deterministic"
-    ]
+    names = [name for name in problem.evidence if name in smooth and problem.sites[name].kind == "deterministic"]
     if not names:
         return {}
     units = _trial_units(problem, rng, 256)
     draws = {
-        name: values
-        for name, values in problem.evidence_of(units.group).items()
-        if name in problem.structure.draws
+        name: values for name, values in problem.evidence_of(units.group).items() if name in problem.structure.draws
     }
     run, targets = run_conditioned(problem, units, draws), {}
     for name in names:
@@ -99,7 +93,7 @@ def _continuous_targets(problem: Problem, rng: np.random.Generator) -> Arrays:
 
 def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
     targets = _continuous_targets(problem, rng)
-    order = {name: at for at, name in enumerate(problem.sites)}
+    order = problem.order
     sources = {
         name: {other for other in _unobserved_ancestors(problem, name) if problem.is_continuous(other)}
         for name in targets
@@ -120,15 +114,9 @@ def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
         for name in remaining:
             site, direct = problem.sites[name], problem.structure.causes(name)
             own = [
-                problem.sites[noise]
-                for noise in sources[name]
-                if users[noise] == 1 and noise not in problem.observed
+                problem.sites[noise] for noise in sources[name] if users[noise] == 1 and noise not in problem.observed
             ]
-            own = [
-                noise
-                for noise in own
-                if noise.shape == site.shape and noise.has_quantiles and not noise.event_dim
-            ]
+            own = [noise for noise in own if noise.shape == site.shape and noise.has_quantiles and not noise.event_dim]
             candidates[name] = sorted(
                 (noise.name for noise in own), key=lambda noise: (noise not in direct, -order[noise])
             )
@@ -141,9 +129,7 @@ def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
 
     if remaining:
         solver.entangled = remaining
-        solver.shared_noise = sorted(
-            set().union(*(sources[name] for name in remaining)), key=order.__getitem__
-        )
+        solver.shared_noise = sorted(set().union(*(sources[name] for name in remaining)), key=order.__getitem__)
         size = sum(math.prod(problem.sites[name].shape) for name in solver.shared_noise)
         if size > MAX_SHARED_NOISE or not all(map(problem.has_noise, solver.shared_noise)):
             raise Unsolved(remaining)
@@ -157,9 +143,7 @@ def _best_equations(problem: Problem, units: Units, candidates: dict[str, list[s
     """For each site the best noise to solve for: affine if possible, and then the one that moves the site most."""
     best: dict[str, tuple[tuple[bool, float], Equation]] = {}
     for rank in range(MAX_CANDIDATES):
-        equations = [
-            Equation(name, noises[rank]) for name, noises in candidates.items() if rank < len(noises)
-        ]
+        equations = [Equation(name, noises[rank]) for name, noises in candidates.items() if rank < len(noises)]
         if not equations:
             break
         points = [grid / 2 for grid in spread(problem, units, equations, GRID)]
@@ -172,10 +156,7 @@ def _best_equations(problem: Problem, units: Units, candidates: dict[str, list[s
             equations, points, probe(problem, units, equations, points, {}), strict=True
         ):
             rounding = (
-                1e3
-                * np.finfo(
-                    np.float32 if problem.sites[equation.site].example.element_size() < 8 else float
-                ).eps
+                1e3 * np.finfo(np.float32 if problem.sites[equation.site].example.element_size() < 8 else float).eps
             )
             with np.errstate(all="ignore"):
                 slack = rounding * np.abs(np.nan_to_num(value)).max(axis=0) / 10
@@ -198,6 +179,21 @@ def _best_equations(problem: Problem, units: Units, candidates: dict[str, list[s
     return [equation for _, equation in best.values()]
 
 
+def _refuse_equations(problem: Problem, rng: np.random.Generator) -> None:
+    """Raise for an event that sets continuous quantities equal. No draw would fit it, and a near miss is not a hit."""
+    for event in problem.events:
+        is_equation = isinstance(event, Operation) and event.operator == "=="
+        if is_equation and any(problem.has_continuous_cause(variable.name) for variable in variables(event)):
+            units = _predict_all(problem, abduct(problem, _trial_units(problem, rng, 64)))
+            left, right = map(units.evaluate, event.operands)  # type: ignore[union-attr]
+            gaps = (left.reshape(len(units), -1) - right.reshape(len(units), -1))[:, 0].round(9)
+            if len(np.unique(gaps)) > 0.9 * len(units) and (gaps != gaps.round()).any():
+                raise ModelError(
+                    f"The evidence {show(event)} is an exact equation in continuous quantities, which can be treated "
+                    "only for one site in the factual world. Make it a site of the model, or observe an interval."
+                )
+
+
 def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
     """If all that is uncertain lies in one plate, its parts are separate, small problems."""
     sites, children = problem.sites, problem.structure.children()
@@ -213,9 +209,7 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
         return
     size = sizes.pop()
     uncertain = reach(free | problem.solved, children.__getitem__) & needed
-    asked = {
-        variable.name for term in (problem.question.target, *problem.events) for variable in variables(term)
-    }
+    asked = {variable.name for term in (problem.question.target, *problem.events) for variable in variables(term)}
     if any(sites[name].shape[:1] != size for name in uncertain) or any(
         sites[name].shape not in ((), size) for name in asked
     ):
@@ -236,9 +230,7 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
     runs = [_run_all_worlds(problem, units) for units in (first, replace(first, noise=mixed))]
     for world, run in runs[0].runs.items():
         for key, values in run.items():
-            moves = key == "log_weight" or (
-                isinstance(key, tuple) and key[0] != "reached" and key[1] in uncertain
-            )
+            moves = key == "log_weight" or (isinstance(key, tuple) and key[0] != "reached" and key[1] in uncertain)
             if moves and not np.allclose(
                 values[kept], runs[1].runs[world].get(key, values)[kept], rtol=1e-6, atol=0, equal_nan=True
             ):
@@ -248,6 +240,10 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
 
 def _run_all_worlds(problem: Problem, units: Units) -> Units:
     units = replace(units, runs={FACTUAL: run_conditioned(problem, units, problem.evidence_of(units.group))})
+    return _predict_all(problem, units)
+
+
+def _predict_all(problem: Problem, units: Units) -> Units:
     for world in problem.worlds:
         units = predict(problem, units, world)
     return units

@@ -22,19 +22,14 @@ class Problem:
     in the draws but play no part in the answer.
     """
 
-    def __init__(
-        self, structure: Structure, question: Question, noise: Noise, also: tuple[Variable, ...] = ()
-    ) -> None:
+    def __init__(self, structure: Structure, question: Question, noise: Noise, also: tuple[Variable, ...] = ()) -> None:
         self.structure, self.sites, self.question, self.noise = structure, structure.sites, question, noise
+        self.order = {name: at for at, name in enumerate(self.sites)}
         self.draw_count = structure.draw_count
         self.groups = question.rows * self.draw_count
-        self.evidence = {
-            variable.name: rows for variable, rows in question.observed.items() if not variable.world
-        }
+        self.evidence = {variable.name: rows for variable, rows in question.observed.items() if not variable.world}
         elsewhere = [
-            (variable, Constant(float(rows.flat[0])))
-            for variable, rows in question.observed.items()
-            if variable.world
+            (variable, Constant(float(rows.flat[0]))) for variable, rows in question.observed.items() if variable.world
         ]
         self.events = (*question.events, *(Operation("==", pair) for pair in elsewhere))
         for name, site in self.sites.items():
@@ -45,9 +40,7 @@ class Problem:
             name: site.observation for name, site in self.sites.items() if site.observation is not None
         } | self.evidence
         self.observed = seen.keys() | structure.draws.keys()
-        self.known = {
-            name for name, value in seen.items() if not np.isnan(value).any()
-        } | structure.draws.keys()
+        self.known = {name for name, value in seen.items() if not np.isnan(value).any()} | structure.draws.keys()
         self.scored = self._scored_sites()
         self.event_variables = [variable for event in self.events for variable in all_variables(event)]
         self.variables = [*self.event_variables, *all_variables(question.target)]
@@ -73,9 +66,7 @@ class Problem:
             return scored
         children = self.structure.children()
         free = [name for name, site in self.sites.items() if site.kind == "random" and name not in self.known]
-        return self.evidence.keys() | (
-            scored & reach(free, lambda name: () if name in self.known else children[name])
-        )
+        return self.evidence.keys() | (scored & reach(free, lambda name: () if name in self.known else children[name]))
 
     def _scope(self, variables: list[Variable], cautious: bool) -> Scope:
         return find_scope(self.structure, variables, self.scored, self.observed, cautious)
@@ -154,15 +145,11 @@ class Problem:
         """The observed values, and the sites that the posterior draws fix, for each of some groups."""
         rows, draws = np.divmod(groups, self.draw_count)
         fixed = {
-            name: values[draws]
-            for name, values in self.structure.draws.items()
-            if name in self.scope.needed[FACTUAL]
+            name: values[draws] for name, values in self.structure.draws.items() if name in self.scope.needed[FACTUAL]
         }
         return fixed | {name: values[rows] for name, values in self.evidence.items()}
 
     def cells(self) -> int:
         """Roughly how many numbers are kept for one unit."""
-        sizes = (
-            int(np.prod(self.sites[name].shape)) for names in self.scope.varying.values() for name in names
-        )
+        sizes = (int(np.prod(self.sites[name].shape)) for names in self.scope.varying.values() for name in names)
         return 3 * sum(sizes) + 8

@@ -40,13 +40,9 @@ def find_scope(
         seeds = {child for name in forced for child in children[name]}
         if cautious:
             names = set(sites)
-            seeds |= {
-                name for name, site in sites.items() if site.controls and _can_be_rerun(structure, name)
-            }
+            seeds |= {name for name, site in sites.items() if site.controls and _can_be_rerun(structure, name)}
         needed[world] = reach(names - forced, lambda name, forced=forced: sites[name].parents - forced)  # type: ignore[misc]
-        varying[world] = needed[world] & reach(
-            seeds - forced, lambda name, forced=forced: children[name] - forced
-        )  # type: ignore[misc]
+        varying[world] = needed[world] & reach(seeds - forced, lambda name, forced=forced: children[name] - forced)  # type: ignore[misc]
         varying[world] = {
             name for name in varying[world] if sites[name].kind != "factor" and _can_be_rerun(structure, name)
         }

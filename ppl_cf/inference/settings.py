@@ -48,8 +48,7 @@ def every_setting(problem: Problem) -> Iterator[Units]:
             index[name][:, :, element] = options[digit, None]
         sites = problem.sites
         chosen = {
-            (name, ()): sites[name].encode(at.reshape(len(at), *sites[name].batch_shape))
-            for name, at in index.items()
+            (name, ()): sites[name].encode(at.reshape(len(at), *sites[name].batch_shape)) for name, at in index.items()
         }
         yield Units(rest, chosen=chosen, log_weight=np.zeros((len(rest), problem.units)))
 
@@ -70,24 +69,16 @@ def _exogenous_digits(problem: Problem) -> list[tuple[str, int, np.ndarray]]:
     return digits
 
 
-def every_response(
-    problem: Problem, units: Units, world: World, run: Callable[[Units, World], Units]
-) -> Units:
+def every_response(problem: Problem, units: Units, world: World, run: Callable[[Units, World], Units]) -> Units:
     """Split the units until every site that hides its noise has a chosen response in this world.
 
     Each round runs the world, and splits each unit at the first site that met a new setting.
     """
-    names = [
-        name for name, worlds in problem.hidden.items() if world in worlds and problem.sites[name].categories
-    ]
+    names = [name for name, worlds in problem.hidden.items() if world in worlds and problem.sites[name].categories]
     names = [name for name in names if world or name not in problem.known]
     while names and len(units):
         record = run(units, world).runs[world]
-        waiting = {
-            name: _waiting(problem, units, record, name, world)
-            for name in names
-            if ("setting", name) in record
-        }
+        waiting = {name: _waiting(problem, units, record, name, world) for name in names if ("setting", name) in record}
         waiting = {name: elements for name, elements in waiting.items() if elements.any()}
         if not waiting:
             break
@@ -98,17 +89,13 @@ def every_response(
         first = np.where(np.min(turns, axis=0) < np.inf, np.argmin(turns, axis=0), -1)
         units = _split(problem, units, record, world, waiting, first)
         if len(units) > (MAX_UNITS if problem.structure.batched else 4 * problem.structure.slow_runs):
-            raise TooLargeError(
-                f"Enumeration has passed {len(units):,} settings of the noise. Use method='auto'."
-            )
+            raise TooLargeError(f"Enumeration has passed {len(units):,} settings of the noise. Use method='auto'.")
     return units
 
 
 def _earlier_runs(problem: Problem, units: Units, name: str, world: World) -> list[dict]:
     worlds = problem.hidden[name]
-    return [
-        units.runs[other] for other in worlds[: worlds.index(world)] if ("setting", name) in units.runs[other]
-    ]
+    return [units.runs[other] for other in worlds[: worlds.index(world)] if ("setting", name) in units.runs[other]]
 
 
 def _waiting(problem: Problem, units: Units, record: dict, name: str, world: World) -> np.ndarray:
@@ -190,9 +177,7 @@ def _chances(
     earlier = _earlier_runs(problem, units, name, world)
     settings = [pick(run["setting", name]) for run in (*earlier, record)]
     # A run that did not reach the site says nothing of its noise, just as a certain response does not.
-    probs = [
-        np.where(np.isnan(setting[..., :1]), np.eye(size)[0], setting[..., :size]) for setting in settings
-    ]
+    probs = [np.where(np.isnan(setting[..., :1]), np.eye(size)[0], setting[..., :size]) for setting in settings]
     picks = [np.nan_to_num(pick(run["response", name])) for run in earlier]
     kind = problem.kind(name)
     joint = joint_probability(kind, probs, [*picks, np.arange(size)], settings)

@@ -46,12 +46,7 @@ class Twin:
         self.hard, self.soft = {network.draw.id}, set()
         for node, has_gaps in zip(self.evidence, gaps, strict=True):
             if not node.is_constant:
-                vague = (
-                    has_gaps
-                    or node is self.target
-                    or node.id in self.hard
-                    or _has_near_duplicates(node.values)
-                )
+                vague = has_gaps or node is self.target or node.id in self.hard or _has_near_duplicates(node.values)
                 (self.soft if vague else self.hard).add(node.id)
         self.hard -= self.soft
 
@@ -62,9 +57,7 @@ class Twin:
         position = {node.id: network.position.get(node.site or "", len(network.position)) for node in nodes}
         self.draw_id, self.node_count = network.draw.id, len(nodes)
         rows = 1 if question.rows * structure.draw_count < _MANY_ROWS else 1000
-        self.plan = Plan(
-            factors, sizes, position, self.target.id, self.hard | {UNAMBIGUOUS_ONLY}, self.soft, rows
-        )
+        self.plan = Plan(factors, sizes, position, self.target.id, self.hard | {UNAMBIGUOUS_ONLY}, self.soft, rows)
 
     def _build(self, network: TwinNetwork, question: Question) -> list[Node]:
         """Make the nodes of the target and the evidence. Returns those that carry a weight."""
@@ -118,8 +111,7 @@ class Twin:
         """Positions for the hard evidence, likelihoods for the soft, and whether each row's values exist at all."""
         hard, soft, possible = {}, {}, np.ones(len(rows), dtype=bool)
         columns = [
-            column if len(column) == 1 else column[rows]
-            for column in map(question.observed.__getitem__, self.observed)
+            column if len(column) == 1 else column[rows] for column in map(question.observed.__getitem__, self.observed)
         ]
         for node, column in zip(self.evidence, [*columns, *self.always], strict=True):
             if node.id in self.hard:
@@ -139,9 +131,7 @@ class Twin:
         """Raise, unless this row's own values cut the ambiguous sites off from the answer."""
         if self.is_closer_look:
             raise undetermined(reversed(self.ambiguous))
-        known = {
-            variable.name: float(column[0]) for variable, column in row.observed.items() if not variable.world
-        }
+        known = {variable.name: float(column[0]) for variable, column in row.observed.items() if not variable.world}
         closer = Twin(self.structure, row, self.noise, self.patient, known)
         if closer.ambiguous:
             closer.run(row, tqdm(disable=True))
@@ -150,8 +140,7 @@ class Twin:
 def compiled(structure: Structure, question: Question, noise: Noise, patient: bool) -> Twin:
     """The plan for questions of this shape, made if it is new."""
     shape = frozenset(
-        (variable, question.rows > 1 and bool(np.isnan(column).any()))
-        for variable, column in question.observed.items()
+        (variable, question.rows > 1 and bool(np.isnan(column).any())) for variable, column in question.observed.items()
     )
     key = (question.target, question.events, shape, question.rows >= _MANY_ROWS, repr(noise))
     plans = structure.plans

@@ -49,10 +49,7 @@ def factorise(roots: Iterable[Node], protected: Collection[int], noise: Noise) -
             own = [
                 p
                 for p in _union(node.parents for node in nodes)
-                if p.probs is not None
-                and p.setting is None
-                and readers[p] == {site}
-                and p.id not in protected
+                if p.probs is not None and p.setting is None and readers[p] == {site} and p.id not in protected
             ]
             axes = _union([*(node.parents for node in nodes), nodes])
             if own and _cells(axes) <= _MAX_FOLDED_CELLS:
@@ -81,9 +78,7 @@ def _with_own_noise(nodes: list[Node], own: list[Node], axes: list[Node]) -> Fac
     """A site's copies as one factor, with the noise that only they read summed out."""
     label = {node: at for at, node in enumerate(axes)}
     operands = [
-        part
-        for node in (*nodes, *own)
-        for part in (_table(node), [label[axis] for axis in (*node.parents, node)])
+        part for node in (*nodes, *own) for part in (_table(node), [label[axis] for axis in (*node.parents, node)])
     ]
     kept = [node for node in axes if node not in own]
     return Factor(_ids(kept), np.einsum(*operands, [label[node] for node in kept]))  # type: ignore[call-overload]
@@ -96,13 +91,10 @@ def _with_hidden_noise(site: str, nodes: list[Node], noise: Noise, result: Facto
     probs = [_lined_up(node.probs, node.parents, axes) for node in nodes]
     settings = [_lined_up(node.setting, node.parents, axes)[..., None] for node in nodes]
     picks = [
-        _lined_up(np.arange(len(node.values)) if node.places is None else node.places, [node], axes)
-        for node in nodes
+        _lined_up(np.arange(len(node.values)) if node.places is None else node.places, [node], axes) for node in nodes
     ]
     kind = kind_of(noise, site)
-    table = np.broadcast_to(
-        joint_probability(kind, probs, picks, settings), [len(node.values) for node in axes]
-    )
+    table = np.broadcast_to(joint_probability(kind, probs, picks, settings), [len(node.values) for node in axes])
 
     matters = is_ambiguous([setting[..., 0] >= 0 for setting in settings], settings)
     if matters.any():

@@ -95,9 +95,7 @@ class TwinNetwork:
             if len(operands) == 1:
                 self._by_term[term] = self.operation(term.operator, *operands)
             else:  # pairwise, so that a long sum or conjunction is a chain and not one enormous table
-                self._by_term[term] = reduce(
-                    lambda left, right: self.operation(term.operator, left, right), operands
-                )
+                self._by_term[term] = reduce(lambda left, right: self.operation(term.operator, left, right), operands)
         return self._by_term[term]
 
     def operation(self, operator: str, *operands: Node) -> Node:
@@ -161,8 +159,7 @@ class TwinNetwork:
         """A site's mechanism, restricted to the values that these parents can take."""
         parents = _distinct(inputs)
         domains = [
-            self.draw.values if parent == DRAW else self.tables.by_site[parent].values
-            for parent in table.parents
+            self.draw.values if parent == DRAW else self.tables.by_site[parent].values for parent in table.parents
         ]
         whole = len(parents) == len(inputs) and all(
             node.values is domain for node, domain in zip(inputs, domains, strict=True)
@@ -186,9 +183,7 @@ class TwinNetwork:
             places = np.flatnonzero(np.bincount(outcome.ravel(), minlength=len(table.values)))
             if len(places) == len(table.values):
                 return self._add(table.values, name, parents, outcome=outcome)
-            return self._add(
-                table.values[places], name, parents, outcome=np.asarray(places.searchsorted(outcome))
-            )
+            return self._add(table.values[places], name, parents, outcome=np.asarray(places.searchsorted(outcome)))
 
         assert table.probs is not None
         probs, setting = table.probs[cells], None
@@ -224,12 +219,10 @@ class TwinNetwork:
                     for index, parent in zip(np.indices(shape), table.parents, strict=True)
                     if parent in causes
                 ]
-                numbers = np.unique(np.column_stack([probs, *indices]), axis=0, return_inverse=True)[
-                    1
-                ].ravel()
-            self._settings[name] = np.where(
-                (probs > 0).sum(axis=1) == 1, -1 - probs.argmax(axis=1), numbers
-            ).reshape(shape)
+                numbers = np.unique(np.column_stack([probs, *indices]), axis=0, return_inverse=True)[1].ravel()
+            self._settings[name] = np.where((probs > 0).sum(axis=1) == 1, -1 - probs.argmax(axis=1), numbers).reshape(
+                shape
+            )
         return self._settings[name]
 
 

@@ -26,9 +26,7 @@ class Units:
         def pick(arrays: Arrays) -> Arrays:
             return {key: array[rows] for key, array in arrays.items()}
 
-        log_weight, violation = (
-            w[rows] if isinstance(w, np.ndarray) else w for w in (self.log_weight, self.violation)
-        )
+        log_weight, violation = (w[rows] if isinstance(w, np.ndarray) else w for w in (self.log_weight, self.violation))
         runs = {world: pick(run) for world, run in self.runs.items()}
         return Units(self.group[rows], pick(self.noise), pick(self.chosen), log_weight, violation, runs)
 
@@ -38,9 +36,7 @@ class Units:
 
     def weighed(self, log_weight: np.ndarray | float = 0.0, violation: np.ndarray | float = 0.0) -> "Units":
         with np.errstate(invalid="ignore"):
-            return replace(
-                self, log_weight=self.log_weight + log_weight, violation=self.violation + violation
-            )
+            return replace(self, log_weight=self.log_weight + log_weight, violation=self.violation + violation)
 
     @property
     def final_log_weight(self) -> np.ndarray:
@@ -66,3 +62,8 @@ class Units:
         """A term's values. The units' axis goes last meanwhile, so that sites broadcast as they do in the model."""
         values = evaluate(term, lambda variable: np.moveaxis(self.value(variable), 0, -1))
         return np.moveaxis(np.broadcast_to(values, (*values.shape[:-1], len(self))), -1, 0)
+
+
+def tiled(arrays: Arrays, times: int) -> Arrays:
+    """Arrays by unit, for a batch that is `repeated`."""
+    return {key: np.concatenate([array] * times) for key, array in arrays.items()}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyro
@@ -25,31 +26,26 @@ def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
     """Fit a mixture of normals to the posterior of the noise, then draw from it and weigh the draws."""
     particles = 512 if space.problem.structure.batched and space.cases <= 16 else 96
     population = posterior_population(space, max(particles, 128), bar)
-    guide = _Guide(population)
+    # No plates: theirs is a global list of axes, and would shift those of the user's own plates.
+    guide, shape = _Guide(population), (particles, space.cases)
 
     def model() -> None:
-        with pyro.plate("case", space.cases, dim=-1), pyro.plate("particle", particles, dim=-2):
-            whitened = pyro.sample(
-                "noise", dist.ImproperUniform(dist.constraints.real, (), (space.dimension,))
-            )
-            points, log_prior = guide.to_noise(whitened)
-            with poutine.block():
-                log_likelihood, violation = space.likelihood(points)
-            pyro.factor(
-                "evidence", torch.from_numpy(np.where(violation > 0, -np.inf, log_prior + log_likelihood).T)
-            )
+        whitened = pyro.sample("noise", dist.ImproperUniform(dist.constraints.real, shape, (space.dimension,)))
+        points, log_prior = guide.to_noise(whitened)
+        with poutine.block():
+            log_likelihood, violation = space.likelihood(points)
+        pyro.factor("evidence", torch.from_numpy(np.where(violation > 0, -np.inf, log_prior + log_likelihood).T))
 
     def guide_model() -> None:
-        with pyro.plate("case", space.cases, dim=-1), pyro.plate("particle", particles, dim=-2):
-            pyro.sample("noise", guide.distribution())
+        pyro.sample("noise", guide.distribution().expand(shape))
 
     elbo: list[float] = []
 
-    def wake_loss(model: object, guide_model: object) -> torch.Tensor:
+    def wake_loss(model: Any, guide_model: Any) -> torch.Tensor:
         # The usual gradient of the ELBO needs a smooth likelihood, and gives a guide that is too narrow to correct.
         # The wake phase of reweighted wake-sleep needs neither, and makes the guide cover the posterior.
-        guide_trace = poutine.trace(guide_model).get_trace()  # type: ignore[call-overload]
-        model_trace = poutine.trace(poutine.replay(model, trace=guide_trace)).get_trace()  # type: ignore[call-overload]
+        guide_trace: Any = poutine.trace(guide_model).get_trace()
+        model_trace: Any = poutine.trace(poutine.replay(model, trace=guide_trace)).get_trace()
         noise = guide_trace.nodes["noise"]
         log_q = noise["fn"].log_prob(noise["value"])
         log_weight = model_trace.nodes["evidence"]["fn"].log_factor - log_q.detach()
@@ -57,9 +53,7 @@ def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
         return -(log_weight.softmax(0).nan_to_num(0.0) * log_q).sum()
 
     try:
-        optimiser = pyro.optim.ClippedAdam(
-            {"lr": 0.1 / math.sqrt(1 + space.dimension / 2), "lrd": 0.05 ** (1 / STEPS)}
-        )
+        optimiser = pyro.optim.ClippedAdam({"lr": 0.1 / math.sqrt(1 + space.dimension / 2), "lrd": 0.05 ** (1 / STEPS)})
         fit = pyro.infer.SVI(model, guide_model, optimiser, loss=wake_loss)
         with torch.enable_grad():
             for _ in range(STEPS):
@@ -84,36 +78,26 @@ class _Guide:
 
     def __init__(self, population: Population) -> None:
         self.population = population
-        cases, chains, self.dimension = population.points.shape
+        _, chains, self.dimension = population.points.shape
         pull = min(0.8, 1.5 / math.sqrt(self.dimension))
-        starts = population.whiten(population.points)[
-            :, population.rng.choice(chains, COMPONENTS, replace=False)
-        ]
+        starts = population.whiten(population.points)[:, population.rng.choice(chains, COMPONENTS, replace=False)]
         self.first_means = torch.from_numpy(pull * starts)
         self.first_log_scales = torch.full_like(self.first_means, 0.5 * math.log(1.1 - pull**2))
 
-    def distribution(self) -> dist.Distribution:
+    def distribution(self) -> dist.MixtureSameFamily:
         means = pyro.param(_PREFIX + "means", self.first_means)
         scales = pyro.param(_PREFIX + "log_scales", self.first_log_scales).exp()
         shares = pyro.param(_PREFIX + "shares", torch.zeros_like(means[..., 0])).softmax(-1)
         # One wide component is never trained, so that no draw can get an enormous weight.
         means = torch.cat([means, torch.zeros_like(means[:, :1])], dim=1)
-        scales = torch.cat(
-            [scales, torch.full_like(scales[:, :1], 1 + 1.5 / math.sqrt(self.dimension))], dim=1
-        )
+        scales = torch.cat([scales, torch.full_like(scales[:, :1], 1 + 1.5 / math.sqrt(self.dimension))], dim=1)
         shares = torch.cat([0.85 * shares, torch.full_like(shares[:, :1], 0.15)], dim=1)
         if self.dimension > _FULL_RANK:
             return dist.MixtureSameFamily(dist.Categorical(shares), dist.Normal(means, scales).to_event(1))
-        shears = pyro.param(
-            _PREFIX + "shears", self.first_means.new_zeros((*self.first_means.shape, self.dimension))
-        )
-        shears = torch.cat([shears.tril(-1), torch.zeros_like(shears[:, :1])], dim=1) / math.sqrt(
-            self.dimension
-        )
+        shears = pyro.param(_PREFIX + "shears", self.first_means.new_zeros((*self.first_means.shape, self.dimension)))
+        shears = torch.cat([shears.tril(-1), torch.zeros_like(shears[:, :1])], dim=1) / math.sqrt(self.dimension)
         roots = scales[..., None] * (shears + torch.eye(self.dimension))
-        return dist.MixtureSameFamily(
-            dist.Categorical(shares), dist.MultivariateNormal(means, scale_tril=roots)
-        )
+        return dist.MixtureSameFamily(dist.Categorical(shares), dist.MultivariateNormal(means, scale_tril=roots))
 
     def to_noise(self, whitened: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The points by case and draw, and their log prior density in the guide's coordinates."""

@@ -36,8 +36,7 @@ def action_values(problem: Problem, units: Units, world: World) -> Arrays:
 def cast_action(problem: Problem, action: Arrays) -> Arrays:
     """In each site's own dtype: a bool where the model expects a number would index as a mask."""
     return {
-        name: problem.sites[name].cast(torch.tensor(np.nan_to_num(values))).numpy()
-        for name, values in action.items()
+        name: problem.sites[name].cast(torch.tensor(np.nan_to_num(values))).numpy() for name, values in action.items()
     }
 
 
@@ -45,9 +44,7 @@ def fit_shape(values: np.ndarray, name: str, shape: tuple[int, ...], rows: int) 
     """Broadcast rows of values to a site's shape."""
     given = values.shape[1:]
     try:
-        return np.broadcast_to(
-            values.reshape(len(values), *(1,) * (len(shape) - len(given)), *given), (rows, *shape)
-        )
+        return np.broadcast_to(values.reshape(len(values), *(1,) * (len(shape) - len(given)), *given), (rows, *shape))
     except ValueError:
         raise QueryError(
             f"The site {name!r} has shape {shape}, but its value has shape {given}. Give one of its shape."

@@ -54,14 +54,15 @@ class Question:
         observed = {variable: column for variable, column in columns.items() if not np.isnan(column).all()}
         return replace(self, observed=observed, index=None if self.index is None else self.index[rows])
 
-    def impossible(self, rows: np.ndarray) -> ImpossibleEvidenceError:
+    def impossible(self, rows: np.ndarray, under_some_draws: bool = False) -> ImpossibleEvidenceError:
         """The error for evidence of probability zero in the rows of a boolean mask."""
         if self.index is None:
             what = f"The evidence ({self.given_text or 'what the model observes'}) has"
         else:
             what = f"The evidence in rows {listing(self.index[rows].tolist())} has"
         return ImpossibleEvidenceError(
-            f"{what} probability zero, so nothing follows from it. Check the values, or let the model allow them."
+            f"{what} probability zero{' under some of the posterior draws' * under_some_draws}, so nothing follows "
+            "from it. Check the values, or let the model allow them."
         )
 
 
@@ -71,9 +72,7 @@ def ask(target: str | Query, do: Mapping[str, Any] | None, given: Given, vocabul
     term, target_text = parse(query.target, vocabulary), query.target.strip()
     if world := world_of(do, vocabulary):
         action = ", ".join(f"{quote(name)}={_show_value(name, value, vocabulary)}" for name, value in world)
-        target_text = (
-            f"{quote(term.name)}({action})" if isinstance(term, Variable) else f"{target_text} had {action}"
-        )
+        target_text = f"{quote(term.name)}({action})" if isinstance(term, Variable) else f"{target_text} had {action}"
         term = _moved(term, world)
 
     observed, index, description = _factual_values(given, vocabulary)
@@ -97,9 +96,7 @@ def world_of(do: Mapping[str, Any] | None, vocabulary: Vocabulary) -> World:
         name = vocabulary.name(key)
         numbers = vocabulary.numbers(name, value)
         if np.isnan(numbers).any():
-            raise QueryError(
-                f"do gives {name!r} the missing value {value!r}. Give a value, or leave {name!r} out."
-            )
+            raise QueryError(f"do gives {name!r} the missing value {value!r}. Give a value, or leave {name!r} out.")
         world[name] = _constant(numbers)
     return tuple(sorted(world.items()))
 
@@ -110,9 +107,7 @@ def _factual_values(
     if given is None or isinstance(given, str):
         return {}, None, []
     if not isinstance(given, Mapping | pd.Series | pd.DataFrame):
-        raise QueryError(
-            f"given must be an event such as 'Y == 1', a dict or a DataFrame; got {type(given).__name__}."
-        )
+        raise QueryError(f"given must be an event such as 'Y == 1', a dict or a DataFrame; got {type(given).__name__}.")
     observed = {}
     for key, values in given.items():
         name = vocabulary.name(key)
@@ -138,9 +133,7 @@ def _factual_values(
 def _with_event(question: Question, event: Term) -> Question:
     """Add an event, as an observed value where it is one: those can be inverted, sliced and cached."""
     match event:
-        case Operation(
-            "==", (Variable() as variable, Constant(value)) | (Constant(value), Variable() as variable)
-        ):
+        case Operation("==", (Variable() as variable, Constant(value)) | (Constant(value), Variable() as variable)):
             column = np.full(question.rows, value, dtype=float)
             earlier = question.observed.setdefault(variable, column).reshape(question.rows, -1)
             clash = ~(np.isnan(earlier) | same(earlier, column[:, None])).all(axis=1)

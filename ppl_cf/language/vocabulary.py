@@ -33,9 +33,7 @@ class Vocabulary:
         if known is not None:
             return known
         owners = [owner for owner, labels in self.states.items() if name in labels]
-        hint = (
-            f"It is a state of {owners[0]!r}: put it in quotes." if owners else suggestion(name, self.names)
-        )
+        hint = f"It is a state of {owners[0]!r}: put it in quotes." if owners else suggestion(name, self.names)
         raise QueryError(f"There is no variable {name!r}. {hint}")
 
     def label(self, name: str, value: float) -> Any:
@@ -59,9 +57,7 @@ class Vocabulary:
         try:
             number = float(value)
         except (TypeError, ValueError, OverflowError):
-            raise QueryError(
-                f"The value for {name!r} must be a number or a state name; got {value!r}."
-            ) from None
+            raise QueryError(f"The value for {name!r} must be a number or a state name; got {value!r}.") from None
         if np.isinf(number):
             raise QueryError(f"The value for {name!r} must be finite; got {value!r}.")
         if labels and f"{number:g}" in labels and labels.index(f"{number:g}") != number:
@@ -83,12 +79,8 @@ class Vocabulary:
         try:
             codes, distinct = pd.factorize(array.ravel())
         except TypeError:
-            raise QueryError(
-                f"The value for {name!r} must hold numbers or state names; got {values!r}."
-            ) from None
-        return np.array([*(self.number(name, value) for value in distinct), np.nan])[codes].reshape(
-            array.shape
-        )
+            raise QueryError(f"The value for {name!r} must hold numbers or state names; got {values!r}.") from None
+        return np.array([*(self.number(name, value) for value in distinct), np.nan])[codes].reshape(array.shape)
 
     @staticmethod
     def _state_number(name: str, text: str, labels: list[str]) -> float:

@@ -29,9 +29,7 @@ def plot_answer(answer: Answer, ax: Axes | None) -> Axes:
         _by_row(ax, {"mean": answer}, [BLUE])
     elif not answer.has_distribution and not answer.background.parameters:
         ax.errorbar(answer.mean, 0, xerr=1.645 * answer.mcse, fmt="o", color=BLUE)
-        ax.annotate(
-            f"{answer.mean:.4g}", (answer.mean, 0), xytext=(0, 8), textcoords="offset points", ha="center"
-        )
+        ax.annotate(f"{answer.mean:.4g}", (answer.mean, 0), xytext=(0, 8), textcoords="offset points", ha="center")
         ax.axvline(0, color=GREY, linewidth=0.8)
         ax.set(yticks=[], xlabel=f"mean of {target} (its distribution is undetermined)")
     else:
@@ -96,9 +94,7 @@ def distributions(
     samples = {}
     for label, answer in answers.items():
         values, weights = (
-            (answer.draws, np.ones(len(answer.draws)))
-            if by_draw
-            else (answer.estimate.values, answer.estimate.weights)
+            (answer.draws, np.ones(len(answer.draws))) if by_draw else (answer.estimate.values, answer.estimate.weights)
         )
         samples[label] = np.ravel(values), np.ravel(weights) / weights.sum()
     ends = np.array(

@@ -31,10 +31,7 @@ def plot_diagnostics(answer: Answer, kind: str | None, ax: Axes | None) -> Any:
     if kind is not None or ax is not None:
         return draw[kind or kinds[0]](answer, axes(ax))
     return np.array(
-        [
-            draw[each](answer, panel)
-            for each, panel in zip(kinds, panels(None, len(kinds), (4.0, 3.2)), strict=True)
-        ]
+        [draw[each](answer, panel) for each, panel in zip(kinds, panels(None, len(kinds), (4.0, 3.2)), strict=True)]
     )
 
 

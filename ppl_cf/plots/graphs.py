@@ -73,9 +73,7 @@ def plot_graph(graph: nx.DiGraph, ax: Axes | None = None) -> Axes:
 
     twin = "action" in roles.values()
     handles: list[Any] = [
-        Patch(label=role, **style)
-        for role, style in _ROLES.items()
-        if role in roles.values() and role != "variable"
+        Patch(label=role, **style) for role, style in _ROLES.items() if role in roles.values() and role != "variable"
     ]
     if any(cut for *_, cut in graph.edges(data="cut")):
         handles.append(Line2D([], [], label="cut edge", **_CUT))
@@ -117,16 +115,12 @@ def _layout(graph: nx.DiGraph) -> dict[Hashable, tuple[float, float]]:
                 for node in layer
             }
             layer.sort(key=wanted.__getitem__)
-            spaced = np.maximum.accumulate([wanted[node] - at for at, node in enumerate(layer)]) + np.arange(
-                len(layer)
-            )
+            spaced = np.maximum.accumulate([wanted[node] - at for at, node in enumerate(layer)]) + np.arange(len(layer))
             x.update(zip(layer, spaced - spaced.mean() + np.mean(list(wanted.values())), strict=True))
     return {node: (float(x[node]), -float(depth[node])) for node in graph}
 
 
-def _bend(
-    start: tuple[float, float], end: tuple[float, float], obstacles: list[tuple[float, float]]
-) -> float:
+def _bend(start: tuple[float, float], end: tuple[float, float], obstacles: list[tuple[float, float]]) -> float:
     """The least curvature that keeps an edge clear of other nodes."""
     first, last, along = np.array(start), np.array(end), np.linspace(0, 1, 25)[:, None]
 

@@ -32,15 +32,12 @@ def compare(
 
     trials = []
     distinct = {
-        (request.method, None if request.method in EXACT else request.num_samples): request
-        for request in requests
+        (request.method, None if request.method in EXACT else request.num_samples): request for request in requests
     }
     for at, ((method, count), request) in enumerate(distinct.items()):
         start, answer = time.perf_counter(), None
         try:
-            answer = session.answer(
-                question, replace(request, keep_failures=True, seed=request.seed + 7919 * at)
-            )
+            answer = session.answer(question, replace(request, keep_failures=True, seed=request.seed + 7919 * at))
             problem = next(iter(answer.estimate.failures.values()), "")
         except (ModelError, TooLargeError) as error:
             problem = str(error)

@@ -26,9 +26,7 @@ if TYPE_CHECKING:
 def _causes(session: Session) -> dict[str, list[str]]:
     sites = session.structure.sites
     order = {name: at for at, name in enumerate(sites)}
-    return session.run(
-        lambda: {name: sorted(session.structure.causes(name), key=order.__getitem__) for name in sites}
-    )
+    return session.run(lambda: {name: sorted(session.structure.causes(name), key=order.__getitem__) for name in sites})
 
 
 def causes_in_order(session: Session, name: str) -> list[str]:
@@ -40,13 +38,7 @@ def site_table(session: Session) -> pd.DataFrame:
     causes, rows = _causes(session), {}
     for name, site in session.structure.sites.items():
         role = site.kind if site.kind != "random" else "hides its noise" if causes[name] else "noise"
-        role = (
-            "posterior draws"
-            if name in session.structure.draws
-            else f"{role}, observed"
-            if site.observed
-            else role
-        )
+        role = "posterior draws" if name in session.structure.draws else f"{role}, observed" if site.observed else role
         rows[name] = (
             role,
             ", ".join(causes[name]),
@@ -83,10 +75,7 @@ def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph
         if not variable.world
     }
     observed |= {
-        variable.name: np.nan
-        for event in evidence.events
-        for variable in variables(event)
-        if not variable.world
+        variable.name: np.nan for event in evidence.events for variable in variables(event) if not variable.world
     }
     for name, site in sites.items():
         is_noise = site.kind == "random" and not factual.in_degree(name)
@@ -107,9 +96,7 @@ def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph
             (name, "twin"), role="action" if name in action else "counterfactual", label=label, twin_of=name
         )
         for cause in factual.predecessors(name):
-            result.add_edge(
-                (cause, "twin") if cause in reached else cause, (name, "twin"), cut=name in action
-            )
+            result.add_edge((cause, "twin") if cause in reached else cause, (name, "twin"), cut=name in action)
         if sites[name].kind == "random" and name not in action:
             result.add_node((name, "noise"), role="noise", label=f"noise of {name}")
             result.add_edges_from(((name, "noise"), copy) for copy in (name, (name, "twin")))
@@ -124,10 +111,10 @@ def plan(session: Session, question: Question) -> QueryPlan:
             problem = prepare(Problem(session.structure, question.take(slice(1)), session.noise))
             check_enumerable(problem)
             settings = 2 ** log2_settings(problem)
-            return QueryPlan(
-                question.text, "enumerate", settings, settings, f"no twin network, because {reason}"
-            )
-        summary = f"{twin.node_count:,} nodes, {twin.plan.variables:,} of them summed out in {len(twin.plan.steps):,} steps"
+            return QueryPlan(question.text, "enumerate", settings, settings, f"no twin network, because {reason}")
+        summary = (
+            f"{twin.node_count:,} nodes, {twin.plan.variables:,} of them summed out in {len(twin.plan.steps):,} steps"
+        )
         return QueryPlan(question.text, "twin", twin.plan.largest, twin.plan.cost, summary)
 
     return session.run(work)

@@ -10,9 +10,8 @@ from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.worlds import fit_shape
 from ppl_cf.language.terms import Constant, World
 from ppl_cf.session import Session
-from ppl_cf.structure.density import has_valid_parameters
 from ppl_cf.structure.program import Arrays, Tensors, blame_model
-from ppl_cf.structure.statements import Intercept, Statement
+from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
 
 MAX_CELLS = 10**9
 
@@ -21,9 +20,7 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
     structure = session.structure
     sites = {name: site for name, site in structure.sites.items() if site.kind != "factor"}
     if (cells := count * sum(int(np.prod(site.shape)) for site in sites.values())) > MAX_CELLS:
-        raise TooLargeError(
-            f"The table would have {cells:.3g} cells; the limit is {MAX_CELLS:.0g}. Draw it in parts."
-        )
+        raise TooLargeError(f"The table would have {cells:.3g} cells; the limit is {MAX_CELLS:.0g}. Draw it in parts.")
     action = {
         name: sites[name].cast(torch.tensor(fit_shape(np.array([term.value]), name, sites[name].shape, 1)[0]))
         for name, term in world
@@ -51,9 +48,7 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
                     if statement.kind == "deterministic"
                     else statement.fn.expand(site.batch_shape).sample()
                 )
-            valid = has_valid_parameters(statement.fn).all() | (
-                statement.kind != "random" or site.name in action
-            )
+            valid = has_valid_parameters(statement.fn).all() | (statement.kind != "random" or site.name in action)
             values[site.name] = torch.where(valid, value.double(), torch.inf)
             return value.clone()
 

@@ -95,9 +95,7 @@ class Answer(Report):
 
     def _distribution(self) -> Estimate:
         if self._refusal:
-            raise UndeterminedError(
-                f"Only the mean of {self.question.target_text} is determined. {self._refusal}"
-            )
+            raise UndeterminedError(f"Only the mean of {self.question.target_text} is determined. {self._refusal}")
         return self.estimate
 
     @cached_property
@@ -106,11 +104,7 @@ class Answer(Report):
         if self.is_exact or self._refusal or estimate.values.ndim > 2 or estimate.values.shape[1] < 1000:
             return None
         values, weights = estimate.values[0], estimate.weights[0]
-        drawn = (
-            np.unique(np.random.default_rng(0).choice(len(values), len(values), p=weights))
-            if weights.any()
-            else []
-        )
+        drawn = np.unique(np.random.default_rng(0).choice(len(values), len(values), p=weights)) if weights.any() else []
         if len(drawn) < 1000 or (shape := pareto_k(np.abs(values[drawn] - np.median(values[drawn])))) < 0.75:
             return None
         return f"{self.question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its mean. Use .interval(), or ask for the probability of an event."
@@ -167,9 +161,7 @@ class Answer(Report):
         values = self._distribution().values
         values = values[:1] if values.strides[0] == 0 else values
         occurs = (
-            (self.estimate.weights > 0).any(axis=0, keepdims=True)
-            if len(values) == 1
-            else self.estimate.weights > 0
+            (self.estimate.weights > 0).any(axis=0, keepdims=True) if len(values) == 1 else self.estimate.weights > 0
         )
         occurring = values[np.broadcast_to(occurs, values.shape)]
         distinct = np.unique(np.concatenate([occurring, self.background.domain]))
@@ -199,8 +191,7 @@ class Answer(Report):
         cells = lines * len(distinct) + places.reshape(len(places), -1, elements)
         size = groups // self._draw_count * elements * len(distinct)
         table = (
-            np.bincount(cells.ravel(), weights.ravel(), minlength=size).reshape(-1, len(distinct))
-            / self._draw_count
+            np.bincount(cells.ravel(), weights.ravel(), minlength=size).reshape(-1, len(distinct)) / self._draw_count
         )
         labels = pd.Index(
             [self.background.label(float(f"{value:.15g}")) for value in distinct],
@@ -209,9 +200,7 @@ class Answer(Report):
         if self.question.index is not None and elements == 1:
             return pd.DataFrame(table[self._row_of], index=self.question.index, columns=labels)
         if self.question.index is not None:
-            raise QueryError(
-                "A vector target has no table of probabilities by row. Ask for an event, and use .mean."
-            )
+            raise QueryError("A vector target has no table of probabilities by row. Ask for an event, and use .mean.")
         return (
             pd.Series(table[0], index=labels, name="probability")
             if weights.ndim == 2
@@ -226,9 +215,7 @@ class Answer(Report):
             key: float(worst.reduce(per_group[key])) for key, worst in _WORST.items() if key in per_group
         }
         found = {
-            key: int(value) if key == "num_samples" else value
-            for key, value in found.items()
-            if not math.isnan(value)
+            key: int(value) if key == "num_samples" else value for key, value in found.items() if not math.isnan(value)
         }
         if "log_evidence" in per_group and not self.background.parameters:
             found["log_evidence"] = self._present(per_group["log_evidence"])
@@ -247,9 +234,7 @@ class Answer(Report):
         """
         label, background = self.question.target_text, self.background
         if background.parameters:
-            return answer_to_arviz(
-                {label: self.draws} | background.parameters, background.chains, self.question
-            )
+            return answer_to_arviz({label: self.draws} | background.parameters, background.chains, self.question)
         estimate = self._distribution()
         if self.question.index is None and not estimate.joint:
             try:
@@ -296,9 +281,7 @@ class Answer(Report):
             if self.has_distribution and not is_event(self.question.target):
                 columns["std"] = self.std
             index = self.question.index if isinstance(self.mean, pd.Series) else None
-            blocks.append(
-                pd.DataFrame({name: np.ravel(column) for name, column in columns.items()}, index=index)
-            )
+            blocks.append(pd.DataFrame({name: np.ravel(column) for name, column in columns.items()}, index=index))
         if self.estimate.mean.ndim == 1 and self.question.index is None:
             blocks += self._spread()
         checks = [
@@ -306,11 +289,7 @@ class Answer(Report):
             for key, form in (("ess", ",.0f"), ("r_hat", ".3f"), ("pareto_k", ".2f"))
             if math.isfinite(self.diagnostics.get(key, math.nan))
         ]
-        exactness = (
-            f"exact for each of {self._draw_count:,} posterior draws"
-            if self.background.parameters
-            else "exact"
-        )
+        exactness = f"exact for each of {self._draw_count:,} posterior draws" if self.background.parameters else "exact"
         blocks.append(f"method {self.method}: {', '.join([exactness] * self.is_exact + checks)}")
         blocks += [f"failed its diagnostics: {why}" for why in list(self.estimate.failures.values())[:1]]
         return self.question.text, blocks + [f"assumes {assumption}" for assumption in self.assumptions]
@@ -323,9 +302,7 @@ class Answer(Report):
             return [
                 f"std {self.std:.3g}, 90% {'credible ' * bool(self.background.parameters)}interval [{lower:.4g}, {upper:.4g}]"
             ]
-        if is_event(self.question.target) or (
-            len(self.probs) == 1 and not isinstance(self.probs.index[0], str)
-        ):
+        if is_event(self.question.target) or (len(self.probs) == 1 and not isinstance(self.probs.index[0], str)):
             return []
         digits = 5 if self.is_exact else 3
         return [

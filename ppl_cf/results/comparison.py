@@ -71,9 +71,7 @@ class Comparison(Report):
             "mcse": mcse,
             "error" if reference.is_exact else "disagreement": gap,
             "in_standard_errors": 0.0 if abs(gap) < 1e-12 else gap / spread if spread else np.inf * gap,
-            "total_variation": np.nan
-            if answer is None or np.isnan(gap)
-            else _total_variation(answer, reference),
+            "total_variation": np.nan if answer is None or np.isnan(gap) else _total_variation(answer, reference),
             "ess": np.nan if answer is None else answer.diagnostics.get("ess", np.nan),
             "seconds": trial.seconds,
             "problem": trial.problem,
@@ -109,7 +107,5 @@ def _total_variation(answer: Answer, reference: Answer) -> float:
         for each in (answer, reference)
     ]
     edges = quantiles(*pooled[1], np.arange(1, _BINS) / _BINS)[:, 0]
-    first, second = (
-        np.bincount(edges.searchsorted(values[0]), weights[0], _BINS) for values, weights in pooled
-    )
+    first, second = (np.bincount(edges.searchsorted(values[0]), weights[0], _BINS) for values, weights in pooled)
     return float(np.abs(first - second).sum() / 2)

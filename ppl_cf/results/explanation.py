@@ -89,9 +89,7 @@ class Explanation(Report):
             blocks.append(f"{self._left_out:,} more noises are not shown.")
         blocks += ["", "2. Action: the mechanisms replaced"]
         blocks.append(
-            self.action.set_index("world")
-            if len(self.action)
-            else "None: the question is about the factual world."
+            self.action.set_index("world") if len(self.action) else "None: the question is about the factual world."
         )
         blocks += ["", "3. Prediction: the same noise, through the changed model"]
         if self.units is not None:
@@ -99,7 +97,5 @@ class Explanation(Report):
         if answer.is_discrete and answer.estimate.mean.ndim == 1:
             blocks.append(answer.probs.to_frame())
         if isinstance(answer.mean, float):
-            blocks.append(
-                f"The mean of {answer.question.target_text} is {with_error(answer.mean, answer.mcse)}."
-            )
+            blocks.append(f"The mean of {answer.question.target_text} is {with_error(answer.mean, answer.mcse)}.")
         return answer.question.text, blocks + [f"Assumes {assumption}." for assumption in answer.assumptions]

@@ -1,12 +1,10 @@
 """Score a site's fixed value, with the checks that Pyro's validation would have made."""
 
-from typing import Any
-
 import torch
 
 from ppl_cf.structure import finite
 from ppl_cf.structure.reader import Site
-from ppl_cf.structure.statements import Statement
+from ppl_cf.structure.statements import Statement, has_valid_parameters
 
 
 def position(site: Site, value: torch.Tensor) -> torch.Tensor:
@@ -32,19 +30,3 @@ def log_density(statement: Statement, site: Site) -> torch.Tensor:
     density = torch.where(unfixed, 0.0, torch.where(has_valid_parameters(fn), density, torch.nan))
     scale = torch.as_tensor(statement.message["scale"])
     return density * scale.reshape(scale.shape + (1,) * (statement.message["fn"].event_dim - site.event_dim))
-
-
-def has_valid_parameters(fn: Any) -> torch.Tensor:
-    """Whether the parameters that the distribution was given meet their constraints, by element."""
-    valid = torch.tensor(True)
-    for name, constraint in getattr(fn, "arg_constraints", {}).items():
-        given = vars(fn).get(name)
-        # Checks on matrices need Python's `if`, and a bad matrix fails its factorisation anyway.
-        if (
-            isinstance(given, torch.Tensor)
-            and not torch.distributions.constraints.is_dependent(constraint)
-            and constraint.event_dim < 2
-        ):
-            valid = valid & constraint.check(given)
-    base = getattr(fn, "base_dist", None)
-    return valid if base is None or base.batch_shape != fn.batch_shape else valid & has_valid_parameters(base)

@@ -13,9 +13,7 @@ import torch
 
 from ppl_cf.structure.program import Program
 
-_LIBRARY_FOLDERS = tuple(
-    {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
-)
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 # Code that names one of these may read something that no digest covers.
 _OUTSIDE_WORLD = frozenset(
     {
@@ -98,29 +96,18 @@ def _reachable(function: types.FunctionType) -> list[Any]:
     if _OUTSIDE_WORLD.intersection(names):
         raise pickle.PicklingError
     used = [function.__globals__[name] for name in names if name in function.__globals__]
-    modules = [
-        value
-        for value in (*used, *cells, *map(sys.modules.get, names))
-        if isinstance(value, types.ModuleType)
-    ]
+    modules = [value for value in (*used, *cells, *map(sys.modules.get, names)) if isinstance(value, types.ModuleType)]
     for module in modules:  # grows as it goes, for `package.config.rate`
         if not _is_library(module.__name__):
             members = [vars(module)[name] for name in names if name in vars(module)]
             used += members
-            modules += [
-                member for member in members if isinstance(member, types.ModuleType) and member not in modules
-            ]
+            modules += [member for member in members if isinstance(member, types.ModuleType) and member not in modules]
     return [*parts, used]
 
 
 @lru_cache(maxsize=1024)
 def _names(code: types.CodeType) -> tuple[str, ...]:
-    inner = (
-        name
-        for constant in code.co_consts
-        if isinstance(constant, types.CodeType)
-        for name in _names(constant)
-    )
+    inner = (name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant))
     return (*code.co_names, *inner)
 
 

@@ -71,9 +71,7 @@ def monotone_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor
     return noise_between((probs * (side < 0)).sum(-1), at(probs, index), (probs * (side > 0)).sum(-1), spare)
 
 
-def noise_between(
-    below: torch.Tensor, inside: torch.Tensor, above: torch.Tensor, spare: torch.Tensor
-) -> torch.Tensor:
+def noise_between(below: torch.Tensor, inside: torch.Tensor, above: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     """Squeeze normal noise into the stretch that has the given probabilities below, inside and above it."""
     lower, upper = below + ndtr(spare) * inside, above + ndtr(-spare) * inside
     return torch.where(lower < upper, ndtri(lower), -ndtri(upper))

@@ -42,9 +42,7 @@ def read_network(source: Any) -> Network:
     """From a path, or from a pgmpy model."""
     if not isinstance(source, str | os.PathLike):
         if not hasattr(source, "get_cpds"):
-            raise ModelError(
-                f"from_network takes a path or a pgmpy Bayesian network; got {type(source).__name__}."
-            )
+            raise ModelError(f"from_network takes a path or a pgmpy Bayesian network; got {type(source).__name__}.")
         try:
             return _from_pgmpy(source)
         except (ValueError, AttributeError) as error:
@@ -60,13 +58,9 @@ def read_network(source: Any) -> Network:
         try:
             from pgmpy import readwrite
         except ImportError as error:
-            raise ModelError(
-                "Reading a network file needs pgmpy. Install it with: pip install pgmpy"
-            ) from error
+            raise ModelError("Reading a network file needs pgmpy. Install it with: pip install pgmpy") from error
         try:
-            reader = getattr(readwrite, READERS[path.suffix.lower()])(
-                string=path.read_text(encoding="utf-8-sig")
-            )
+            reader = getattr(readwrite, READERS[path.suffix.lower()])(string=path.read_text(encoding="utf-8-sig"))
             return _from_pgmpy(reader.get_model())
         except Exception as error:  # the readers fail in many ways
             cause = " ".join(str(error).split())[:200]
@@ -87,9 +81,7 @@ def _from_pgmpy(model: Any) -> Network:
         if set(cpd.variables[1:]) != set(model.predecessors(node)):
             raise ValueError(f"the table of {name!r} does not match its parents in the graph")
         table = np.moveaxis(np.asarray(cpd.values, dtype=float), 0, -1)
-        for axis, parent in enumerate(
-            cpd.variables[1:]
-        ):  # each table may list a parent's states in its own order
+        for axis, parent in enumerate(cpd.variables[1:]):  # each table may list a parent's states in its own order
             table = table.take(
                 [cpd.state_names[parent].index(state) for state in cpds[parent].state_names[parent]], axis
             )

@@ -12,14 +12,8 @@ STRAY_RANDOMNESS = "<randomness outside a site>"
 
 # These say nothing of a tensor's contents.
 _METADATA = {
-    *(
-        getattr(torch.Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")
-    ),
-    *(
-        getattr(torch.Tensor, name)
-        for name in ("dim", "size", "numel", "is_floating_point", "is_complex", "__len__")
-    ),
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")),
+    *(getattr(torch.Tensor, name) for name in ("dim", "size", "numel", "is_floating_point", "is_complex", "__len__")),
     torch.numel,
     torch.is_floating_point,
     torch.result_type,

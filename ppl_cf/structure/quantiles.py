@@ -45,9 +45,7 @@ _IN_SCIPY: dict[type, Callable[[Any], tuple]] = {
 def quantiles(fn: Any) -> Quantiles | None:
     """The distribution's quantile functions, or None if it has none that we know."""
     if isinstance(fn, td.Normal):
-        return Quantiles(
-            lambda noise: fn.loc + fn.scale * noise, lambda value, _: (value - fn.loc) / fn.scale
-        )
+        return Quantiles(lambda noise: fn.loc + fn.scale * noise, lambda value, _: (value - fn.loc) / fn.scale)
     if isinstance(fn, td.Independent):
         return quantiles(fn.base_dist)
     for family, describe in _IN_SCIPY.items():
@@ -57,15 +55,11 @@ def quantiles(fn: Any) -> Quantiles | None:
         root = fn.scale_tril.double()
         return Quantiles(
             lambda noise: fn.loc + (root @ noise[..., None])[..., 0],
-            lambda value, _: torch.linalg.solve_triangular(root, (value - fn.loc)[..., None], upper=False)[
-                ..., 0
-            ],
+            lambda value, _: torch.linalg.solve_triangular(root, (value - fn.loc)[..., None], upper=False)[..., 0],
         )
     if isinstance(fn, td.Dirichlet):
         gammas = _through_scipy("gamma", fn.concentration, discrete=False)
-        return Quantiles(
-            lambda noise: torch.nn.functional.normalize(gammas.value(noise), p=1, dim=-1, eps=0), None
-        )
+        return Quantiles(lambda noise: torch.nn.functional.normalize(gammas.value(noise), p=1, dim=-1, eps=0), None)
     if isinstance(fn, td.TransformedDistribution):
         return _transformed(fn)
     if isinstance(fn, dist.ZeroInflatedDistribution):
@@ -102,11 +96,7 @@ def _zero_inflated(fn: Any) -> Quantiles | None:
 
 
 def _from_own_cdf(fn: Any) -> Quantiles | None:
-    if (
-        getattr(type(fn), "cdf", td.Distribution.cdf) is td.Distribution.cdf
-        or fn.event_shape
-        or fn.support.is_discrete
-    ):
+    if getattr(type(fn), "cdf", td.Distribution.cdf) is td.Distribution.cdf or fn.event_shape or fn.support.is_discrete:
         return None
 
     def value(noise: torch.Tensor) -> torch.Tensor:
@@ -131,9 +121,7 @@ def _through_scipy(family: str, *parameters: Any, discrete: bool) -> Quantiles:
 
     def noise(value: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
         inside = call(_method("pmf"), value) if discrete else torch.zeros(())
-        return noise_between(
-            call(_method("cdf"), value - int(discrete)), inside, call(_method("sf"), value), spare
-        )
+        return noise_between(call(_method("cdf"), value - int(discrete)), inside, call(_method("sf"), value), spare)
 
     return Quantiles(partial(call, _quantile), noise)
 
@@ -165,7 +153,5 @@ class _Elementwise(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, function: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, int]:  # type: ignore[override]
-        leading = [
-            t[None] if axis is None else t.movedim(axis, 0) for t, axis in zip(tensors, axes[1:], strict=True)
-        ]
+        leading = [t[None] if axis is None else t.movedim(axis, 0) for t, axis in zip(tensors, axes[1:], strict=True)]
         return _Elementwise.forward(function, *torch.broadcast_tensors(*leading)), 0

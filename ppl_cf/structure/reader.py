@@ -13,7 +13,7 @@ from ppl_cf.structure.finite import count_categories, probabilities
 from ppl_cf.structure.program import Program
 from ppl_cf.structure.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sources
 from ppl_cf.structure.quantiles import quantiles
-from ppl_cf.structure.statements import Intercept, Kind, Statement
+from ppl_cf.structure.statements import Intercept, Kind, Statement, has_valid_parameters
 
 _HOLD_ONLY_TENSORS = (td.Bernoulli, td.Categorical, td.Normal)
 
@@ -72,9 +72,7 @@ class Reader:
         self.sites: dict[str, Site] = {}
         self.escaped: Sources = NONE
 
-    def run(
-        self, choose: Callable[[Statement], torch.Tensor | None] = lambda _: None
-    ) -> dict[str, torch.Tensor]:
+    def run(self, choose: Callable[[Statement], torch.Tensor | None] = lambda _: None) -> dict[str, torch.Tensor]:
         """Run once and return the values. Where `choose` gives None, a site takes a value of its own."""
         tracker, values = Provenance(), {}
 
@@ -94,9 +92,7 @@ class Reader:
         try:
             with torch.no_grad(), tracker, Intercept(visit):
                 self.program()
-            drew = random.getstate() != python_state or not all(
-                map(np.array_equal, np.random.get_state(), numpy_state)
-            )
+            drew = random.getstate() != python_state or not all(map(np.array_equal, np.random.get_state(), numpy_state))
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
@@ -109,9 +105,7 @@ class Reader:
         site = self.sites.get(statement.name) or self.sites.setdefault(statement.name, _describe(statement))
         if site.kind != statement.kind:
             # Random in one branch and computed in another.
-            site = self.sites[site.name] = (
-                site if site.kind == "random" else _merged(_describe(statement), site)
-            )
+            site = self.sites[site.name] = site if site.kind == "random" else _merged(_describe(statement), site)
         fn, message = statement.fn, statement.message
         site.controls |= tracker.escaped
         if statement.kind != "random" or isinstance(fn, _HOLD_ONLY_TENSORS):
@@ -157,29 +151,25 @@ def _own_value(statement: Statement) -> torch.Tensor:
     if statement.kind == "deterministic":
         return statement.computed
     message = statement.message
-    if message["value"] is None:
-        return message["fn"].sample()
-    value = torch.as_tensor(message["value"])
-    return torch.where(value.isnan(), message["fn"].sample(), value) if value.isnan().any() else value
+    value = None if message["value"] is None else torch.as_tensor(message["value"])
+    if value is not None and not value.isnan().any():
+        return value
+    try:
+        drawn = message["fn"].sample()
+    except RuntimeError:
+        if has_valid_parameters(statement.fn).all():
+            raise
+        raise ModelError(f"The site {statement.name!r} has invalid parameters: {statement.fn}. Correct them.") from None
+    return drawn if value is None else torch.where(value.isnan(), drawn, value)
 
 
 def _describe(statement: Statement) -> Site:
     fn, message, name = statement.fn, statement.message, statement.name
-    if not isinstance(fn, td.Distribution):
-        raise ModelError(
-            f"The site {name!r} draws from {fn!r}, which is no distribution. Use pyro.distributions."
-        )
-    if not hasattr(message["fn"], "event_dim"):
-        raise ModelError(
-            f"The site {name!r} uses torch.distributions. Use the same class from pyro.distributions."
-        )
     example = _own_value(statement).detach().clone()
     site = Site(name, statement.kind, example, tuple(example.shape))
     if statement.kind == "deterministic":
         if not statement.masks and fn.log_density.any():
-            raise ModelError(
-                f"The Delta site {name!r} has a log_density. Put that in a pyro.factor of its own."
-            )
+            raise ModelError(f"The Delta site {name!r} has a log_density. Put that in a pyro.factor of its own.")
         # pyro.deterministic "observes" its own value. Any other value is evidence.
         if message["is_observed"] and torch.as_tensor(message["value"]).data_ptr() != fn.v.data_ptr():
             site.observation = statement.fixed.expand(site.shape).numpy()
@@ -188,9 +178,7 @@ def _describe(statement: Statement) -> Site:
             site.shape = tuple(torch.broadcast_shapes(site.shape, message["fn"].shape()))
             site.observation = statement.fixed.expand(site.shape).numpy()
         if not site.observed and not bool(torch.as_tensor(message["scale"]).eq(1).all()):
-            raise ModelError(
-                f"The unobserved site {name!r} is under poutine.scale. Scale only the observations."
-            )
+            raise ModelError(f"The unobserved site {name!r} is under poutine.scale. Scale only the observations.")
         site.categories, site.event_dim = count_categories(fn), len(fn.event_shape)
         site.discrete = bool(site.categories) or fn.support.is_discrete
         site.has_quantiles = isinstance(fn, _HOLD_ONLY_TENSORS) or quantiles(fn) is not None

@@ -23,6 +23,8 @@ class Statement:
     def __init__(self, message: Any) -> None:
         self.message, self.name = message, message["name"]
         fn, self.masks = message["fn"], []
+        if not hasattr(fn, "event_dim"):
+            raise ModelError(f"The site {self.name!r} draws from {fn!r}. Use a class from pyro.distributions.")
         if message["mask"] is not None:
             self.masks.append((message["mask"], fn.event_dim))
         while isinstance(fn, _WRAPPERS):
@@ -31,11 +33,7 @@ class Statement:
             fn = fn.base_dist
         self.fn: Any = fn
         self.kind: Kind = (
-            "deterministic"
-            if isinstance(fn, dist.Delta)
-            else "factor"
-            if isinstance(fn, dist.Unit)
-            else "random"
+            "deterministic" if isinstance(fn, dist.Delta) else "factor" if isinstance(fn, dist.Unit) else "random"
         )
 
     @property
@@ -52,9 +50,7 @@ class Statement:
         """The value observed or replayed here, in float64, with NaN wherever there is none."""
         value = torch.nan if self.message["value"] is None else self.message["value"]
         value = torch.as_tensor(value, dtype=torch.float64)
-        return (
-            self.masked(value, torch.nan) if self.kind == "random" and self.message["is_observed"] else value
-        )
+        return self.masked(value, torch.nan) if self.kind == "random" and self.message["is_observed"] else value
 
     @property
     def log_factor(self) -> torch.Tensor:
@@ -64,9 +60,7 @@ class Statement:
     def masked(self, value: torch.Tensor, fill: float) -> torch.Tensor:
         for mask, event_dim in self.masks:
             keep = torch.as_tensor(mask)
-            value = torch.where(
-                keep.reshape(keep.shape + (1,) * (event_dim - (self.kind == "factor"))), value, fill
-            )
+            value = torch.where(keep.reshape(keep.shape + (1,) * (event_dim - (self.kind == "factor"))), value, fill)
         return value
 
 
@@ -89,3 +83,19 @@ class Intercept(Messenger):
             return
         message["value"] = self.choose(Statement(message))
         message["done"] = message["intercepted"] = True
+
+
+def has_valid_parameters(fn: Any) -> torch.Tensor:
+    """Whether the parameters that the distribution was given meet their constraints, by element."""
+    valid = torch.tensor(True)
+    for name, constraint in getattr(fn, "arg_constraints", {}).items():
+        given = vars(fn).get(name)
+        # Checks on matrices need Python's `if`, and a bad matrix fails its factorisation anyway.
+        if (
+            isinstance(given, torch.Tensor)
+            and not torch.distributions.constraints.is_dependent(constraint)
+            and constraint.event_dim < 2
+        ):
+            valid = valid & constraint.check(given)
+    base = getattr(fn, "base_dist", None)
+    return valid if base is None or base.batch_shape != fn.batch_shape else valid & has_valid_parameters(base)

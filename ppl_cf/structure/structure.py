@@ -10,7 +10,6 @@ import torch
 
 from ppl_cf.errors import Error, ModelError
 from ppl_cf.isolation import isolated
-from ppl_cf.structure.density import has_valid_parameters
 from ppl_cf.structure.finite import count_categories, probabilities
 from ppl_cf.structure.program import (
     Arrays,
@@ -22,7 +21,7 @@ from ppl_cf.structure.program import (
     run_one_by_one,
 )
 from ppl_cf.structure.reader import Reader, Site, stray_randomness
-from ppl_cf.structure.statements import Intercept, Statement
+from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
 from ppl_cf.structure.tables import Tables, tabulate
 
 EXPLORING_RUNS = 48
@@ -33,9 +32,7 @@ _CELLS_PER_CHUNK = 2**22
 class Structure:
     """A model's sites and dependencies. Its methods run the model, so call them inside `isolated`."""
 
-    def __init__(
-        self, program: Program, draws: Mapping[str, np.ndarray], fallback_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, program: Program, draws: Mapping[str, np.ndarray], fallback_dtype: torch.dtype) -> None:
         self.program, self.dtype = program, torch.float64
         try:
             self._read()
@@ -61,9 +58,7 @@ class Structure:
             if self.opaque:
                 self._runs += [self.reader.run(_any_possible_value) for _ in range(EXPLORING_RUNS)]
         if not self.sites:
-            raise ModelError(
-                "The model has no sites. Name its variables with pyro.sample and pyro.deterministic."
-            )
+            raise ModelError("The model has no sites. Name its variables with pyro.sample and pyro.deterministic.")
 
     def read_path(self, values: Tensors) -> None:
         """Read the run that starts with some values."""
@@ -80,8 +75,7 @@ class Structure:
         with blame_model("when it was run again", "Make it depend on its sites and arguments alone."):
             usual = self._respond_to(held)
             if any(
-                _differences(usual, self._respond_to(held))
-                for _ in range(min(max(2000 // len(self.sites), 1), 30))
+                _differences(usual, self._respond_to(held)) for _ in range(min(max(2000 // len(self.sites), 1), 30))
             ):
                 raise stray_randomness("The model")
 
@@ -129,9 +123,7 @@ class Structure:
     def tables(self, extra: Mapping[str, Collection[float]] | None = None, patient: bool = True) -> Tables:
         """The mechanisms as tables. Unless `patient`, slow runs are not spent where enumerating takes fewer."""
         key = frozenset((name, frozenset(values)) for name, values in (extra or {}).items())
-        settings = (
-            prod(site.categories or 1 for site in self.sites.values()) if self.opaque else self.slow_runs
-        )
+        settings = prod(site.categories or 1 for site in self.sites.values()) if self.opaque else self.slow_runs
         limit = self.slow_runs if patient else min(self.slow_runs, max(128, settings))
         if (key, limit) not in self._tables:
             if len(self._tables) >= 16:
@@ -149,15 +141,11 @@ class Structure:
         """Change one escaped site at a time, with all others held, and see which mechanisms respond."""
         found: dict[str, set[str]] = {}
         escaped = [name for name in self.sites if name in self.reader.escaped]
-        for at, run in enumerate(
-            self._runs[: max(self.slow_runs // (8 * len(escaped)), 4)] if escaped else []
-        ):
+        for at, run in enumerate(self._runs[: max(self.slow_runs // (8 * len(escaped)), 4)] if escaped else []):
             held = {name: site.example for name, site in self.sites.items()} | run
             usual = self._respond_to(held)
             for cause in escaped:
-                others = (
-                    other[cause] for other in (*self._runs[at + 1 :], *self._runs[:at]) if cause in other
-                )
+                others = (other[cause] for other in (*self._runs[at + 1 :], *self._runs[:at]) if cause in other)
                 value = next((value for value in others if not torch.equal(value, held[cause])), held[cause])
                 try:
                     changed = _differences(usual, self._respond_to(held | {cause: value}))
@@ -178,13 +166,13 @@ class Structure:
             if site is None:
                 raise KeyError(name)
             if statement.kind != "random":
-                responses[name] = (
-                    statement.computed if statement.kind == "deterministic" else statement.log_factor
-                )
+                responses[name] = statement.computed if statement.kind == "deterministic" else statement.log_factor
             elif site.categories:
                 responses[name] = probabilities(fn, site.categories)
             else:
                 responses[name] = fn.log_prob(held[name]) * has_valid_parameters(fn)
+                if not (site.has_quantiles or site.observed or name in self.draws):
+                    fn.sample()  # it will have to be drawn, and some samplers cannot be batched
             return held[name].clone()
 
         with torch.no_grad(), Intercept(hold):
@@ -208,9 +196,9 @@ def _is_latent(site: Site | None) -> bool:
 
 def _shaped(draws: np.ndarray, site: Site) -> np.ndarray:
     """Draws in the site's shape. `Predictive` and plates can leave axes of length 1 in them."""
-    if [size for size in draws.shape[1:] if size != 1] != [
-        size for size in site.shape if size != 1
-    ] or not np.isfinite(draws).all():
+    if [size for size in draws.shape[1:] if size != 1] != [size for size in site.shape if size != 1] or not np.isfinite(
+        draws
+    ).all():
         raise ModelError(
             f"posterior_samples[{site.name!r}] must be finite, with one axis of draws and then the site's shape {site.shape}; "
             f"its shape is {draws.shape}. If the chains have an axis of their own, flatten it."

@@ -88,9 +88,7 @@ class _Tabulation:
     def complete(self) -> Tables:
         for attempt in range(200):
             self.classify()
-            pending = [
-                name for name in self.parents if self.found.get(name, [None])[0] != self.signature(name)
-            ]
+            pending = [name for name in self.parents if self.found.get(name, [None])[0] != self.signature(name)]
             if not pending:
                 for name in self.parents:
                     self.finish(self.reader.sites[name])
@@ -116,11 +114,7 @@ class _Tabulation:
                 fixed.add(name)
                 continue
             if name not in self.values:
-                own = (
-                    [0.0]
-                    if _is_weight(site)
-                    else range(site.categories) or site.example.flatten()[:1].tolist()
-                )
+                own = [0.0] if _is_weight(site) else range(site.categories) or site.example.flatten()[:1].tolist()
                 self.values[name] = tuple(sorted({*map(float, own), *self.extra.get(name, ())}))
             elif site.categories > len(self.values[name]) and not _is_weight(site):
                 self.note(name, range(site.categories))
@@ -162,19 +156,12 @@ class _Tabulation:
         families = [self.parents[name] for name in names]
         if self.reader.escaped:  # every path through the Python code must be taken
             families.append(
-                tuple(
-                    sorted(
-                        {DRAW if name in self.result.fixed_by_draw else name for name in self.reader.escaped}
-                    )
-                )
+                tuple(sorted({DRAW if name in self.result.fixed_by_draw else name for name in self.reader.escaped}))
             )
         sizes = {name: max(len(self.values[name]), 2) for family in families for name in family}
         plan = design(
             families,
-            {
-                name: max(size, self.room.get(name, 0)) if self.may_grow(name) else size
-                for name, size in sizes.items()
-            },
+            {name: max(size, self.room.get(name, 0)) if self.may_grow(name) else size for name, size in sizes.items()},
         )
         if plan.runs > min(COMFORTABLE_RUNS, self.limit):
             plan = design(families, sizes)
@@ -216,9 +203,7 @@ class _Tabulation:
                     site.example.dtype,
                 )
                 if key not in picked:
-                    picked[key] = site.cast(torch.tensor(key[1], dtype=torch.float64))[
-                        digits[key[0]] % len(key[1])
-                    ]
+                    picked[key] = site.cast(torch.tensor(key[1], dtype=torch.float64))[digits[key[0]] % len(key[1])]
                 return picked[key].clone()
 
             if self.reader.escaped:
@@ -260,15 +245,11 @@ class _Tabulation:
                 torch.as_tensor(statement.message["scale"]) == 1, statement.fixed, torch.nan
             )
 
-    def store(
-        self, names: list[str], plan: Design, results: Arrays, handed: Mapping[str, tuple[float, ...]]
-    ) -> None:
+    def store(self, names: list[str], plan: Design, results: Arrays, handed: Mapping[str, tuple[float, ...]]) -> None:
         for name in names:
             parents = self.parents[name]
             sizes = [len(handed[parent]) for parent in parents]
-            if any(
-                size > plan.radices[plan.colours[parent]] for parent, size in zip(parents, sizes, strict=True)
-            ):
+            if any(size > plan.radices[plan.colours[parent]] for parent, size in zip(parents, sizes, strict=True)):
                 continue
             site = self.reader.sites[name]
             blank = np.full(
@@ -299,9 +280,7 @@ class _Tabulation:
         )
         present = raw if absent is None else raw[reached]
         if np.isnan(present).any() or (site.categories and not _is_weight(site) and (present < 0).any()):
-            self.result.missing[name] = (
-                f"{name!r} is not a number, or has invalid probabilities, on some settings"
-            )
+            self.result.missing[name] = f"{name!r} is not a number, or has invalid probabilities, on some settings"
             return
 
         if _is_weight(site):
@@ -319,9 +298,7 @@ class _Tabulation:
         for axis, parent in enumerate(parents):
             if parent != DRAW and len(tables[parent].values) > len(self.values[parent]):
                 # A parent that was not reached was not read either, so any of its values will do.
-                arrays = {
-                    key: np.concatenate([array, array.take([0], axis)], axis) for key, array in arrays.items()
-                }
+                arrays = {key: np.concatenate([array, array.take([0], axis)], axis) for key, array in arrays.items()}
         tables[name] = Table(parents, values, observed=self.observed.get(name), **arrays)
 
 
@@ -341,8 +318,6 @@ def _in_order(sites: Mapping[str, Site]) -> list[str]:
     else:
         return list(sites)
     try:
-        return list(
-            TopologicalSorter({name: sorted(site.parents) for name, site in sites.items()}).static_order()
-        )
+        return list(TopologicalSorter({name: sorted(site.parents) for name, site in sites.items()}).static_order())
     except CycleError:
         raise _Untabulable("the order of its sites differs from branch to branch") from None
