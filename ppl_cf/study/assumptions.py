@@ -24,9 +24,7 @@ class Cases:
     complete: bool = True  # False if some paths were let through, to keep the cases few
 
 
-def cases_of(
-    mechanisms: Mechanisms, assumptions: Mapping[str, Term], seen: Callable[[Response], bool | None]
-) -> Cases:
+def cases_of(mechanisms: Mechanisms, assumptions: Mapping[str, Term], seen: Callable[[Response], bool | None]) -> Cases:
     """`seen` says whether the data show a response, show it never to occur, or (None) leave it open."""
     clauses: set[frozenset[Response]] = set()
     for text, assumption in assumptions.items():
@@ -49,9 +47,7 @@ def cases_of(
     choices: list[frozenset[Response]] = [frozenset()]
     for clause in sorted((clause for clause in clauses if certain.isdisjoint(clause)), key=sorted):
         met = [choice for choice in choices if choice & clause]
-        grown = [
-            choice | {response} for choice in choices if not choice & clause for response in sorted(clause)
-        ]
+        grown = [choice | {response} for choice in choices if not choice & clause for response in sorted(clause)]
         grown = met + [choice for choice in dict.fromkeys(grown) if not any(other <= choice for other in met)]
         if len(grown) > MAX_CASES:
             return Cases([certain | choice for choice in choices], complete=False)

@@ -22,9 +22,7 @@ _TOKEN = re.compile(
 )
 _NAMES = ("word", "quoted")
 _HIDDEN = {"latent", "l", "unobserved", "u"}
-_GRAMMAR = (
-    'Write it like "Z -> X -> Y; X <-> Y; U [latent]", with double quotes round a name that has spaces.'
-)
+_GRAMMAR = 'Write it like "Z -> X -> Y; X <-> Y; U [latent]", with double quotes round a name that has spaces.'
 
 
 @dataclass
@@ -41,8 +39,7 @@ def read_dagitty(text: str) -> Drawing:
     """Read DAGitty text, with or without `dag { }` and attributes."""
     if len(text) > MAX_LENGTH:
         raise TooLargeError(
-            f"The graph has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Draw only what the query "
-            "needs."
+            f"The graph has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Draw only what the query needs."
         )
     return _Reader(text).read()
 
@@ -164,8 +161,6 @@ class _Reader:
     def connect(self, left: dict[str, None], arrow: str, right: dict[str, None]) -> None:
         drawing = self.drawing
         if len(drawing.directed) + len(drawing.bidirected) + len(left) * len(right) > MAX_EDGES:
-            raise TooLargeError(
-                f"The graph has more than {MAX_EDGES:,} edges. Draw only what the query needs."
-            )
+            raise TooLargeError(f"The graph has more than {MAX_EDGES:,} edges. Draw only what the query needs.")
         edges = drawing.bidirected if arrow == "<->" else drawing.directed
         edges.extend(product(right, left) if arrow == "<-" else product(left, right))

@@ -90,9 +90,7 @@ class _Problem:
             self.question.text,
             lower,
             upper,
-            method=max(
-                (part.method for part in found), key=["formula", "linear programme", "global solver"].index
-            ),
+            method=max((part.method for part in found), key=["formula", "linear programme", "global solver"].index),
             assumptions=tuple(self.evidence.notes(self.cases[0])),
             caveats=tuple(text for applies, text in caveats if applies),
             widen=lambda prob: self.interval(solve, prob),
@@ -107,9 +105,7 @@ class _Problem:
             values = formula(programme.values[formula.table.ravel()])[0]
             gained = np.isnan(programme.values[formula.targets]) & ~np.isnan(values)
             if gained.any():
-                formulas.append(
-                    replace(formula, targets=formula.targets[gained], places=formula.places[gained])
-                )
+                formulas.append(replace(formula, targets=formula.targets[gained], places=formula.places[gained]))
                 programme.learn(formula.targets[gained], values[gained])
         extremes = programme.solve(time_limit)
         return _Solved(case, programme, formulas, extremes) if extremes else None
@@ -131,15 +127,12 @@ class _Problem:
                 continue
             counts = {response: count for fit in case.fits for response, count in fit.counts.items()}
             polytope, weights = programme.polytope, np.array(list(counts.values()))
-            likelihood = Likelihood(
-                polytope.equalities, polytope.totals, polytope.rows(list(counts)), weights
-            )
+            likelihood = Likelihood(polytope.equalities, polytope.totals, polytope.rows(list(counts)), weights)
             peak = float(weights @ np.log([programme.known[response] for response in counts]))
             profile = Profile(
                 self.ratio, solved.formulas, polytope.rows(self.ratio.responses), likelihood, peak, handicap
             )
             limits += [
-                profile.limit(start, sign, prob)
-                for start, sign in zip(extremes.witnesses, (-1, 1), strict=True)
+                profile.limit(start, sign, prob) for start, sign in zip(extremes.witnesses, (-1, 1), strict=True)
             ]
         return min(limits), max(limits)

@@ -83,9 +83,7 @@ class Diagram:
                     reach[parent] |= reach[name]
         sources: dict[str, set[str]] = {}
         for name, parents in self.parents.items():
-            sources[name] = set().union(
-                *(sources[parent] if parent in names else {parent} for parent in parents)
-            )
+            sources[name] = set().union(*(sources[parent] if parent in names else {parent} for parent in parents))
         hidden = [set().union(*(reach[name] for name in cause)) for cause in self.hidden]
         return diagram_of(
             {name: self.ordered(sources[name]) for name in self.parents if name not in names},
@@ -118,8 +116,7 @@ def read_graph(graph: str | nx.DiGraph) -> Diagram:
     drawing = read_dagitty(graph) if isinstance(graph, str) else _drawing_of(graph)
     if len(drawing.nodes) > MAX_NODES:
         raise TooLargeError(
-            f"The graph has {len(drawing.nodes):,} nodes; the limit is {MAX_NODES}. Draw only what the "
-            "query needs."
+            f"The graph has {len(drawing.nodes):,} nodes; the limit is {MAX_NODES}. Draw only what the query needs."
         )
     if not drawing.nodes.keys() - drawing.latent:
         raise ModelError("The graph has no observed variable. Write it like 'X -> Y'.")
@@ -133,9 +130,7 @@ def read_graph(graph: str | nx.DiGraph) -> Diagram:
         )
     # Sorted, so that the way a graph is written has no bearing on a result.
     parents = {name: tuple(dag.predecessors(name)) for name in nx.lexicographical_topological_sort(dag)}
-    return diagram_of(parents, sorted(set(map(frozenset, drawing.bidirected)), key=sorted)).without(
-        drawing.latent
-    )
+    return diagram_of(parents, sorted(set(map(frozenset, drawing.bidirected)), key=sorted)).without(drawing.latent)
 
 
 def _drawing_of(graph: nx.DiGraph) -> Drawing:

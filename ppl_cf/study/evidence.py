@@ -129,9 +129,7 @@ class Evidence:
         culprit = f"the assumption {listing(self.assumptions)}" if assumed else "the graph"
         if np.isinf(fit.deviance):
             rows = [entry for entry in fit.tallies if not fit.probabilities[entry.response]]
-            example = (
-                f"{self._describe(diagram, rows[0])}, as in {rows[0].sample.title}" if rows else "any values"
-            )
+            example = f"{self._describe(diagram, rows[0])}, as in {rows[0].sample.title}" if rows else "any values"
             raise RefutedError(f"The data contradict {culprit}: no unit could then have {example}. Drop it.")
 
         def misfit(entry: Tally) -> float:
@@ -162,7 +160,5 @@ class Evidence:
             for parent, code in zip(diagram.parents[name], codes, strict=True)
             if parent not in own
         }
-        sides = [
-            ", ".join(f"{n}={self.levels[n].show(c)}" for n, c in side.items()) for side in (own, context)
-        ]
+        sides = [", ".join(f"{n}={self.levels[n].show(c)}" for n, c in side.items()) for side in (own, context)]
         return " under ".join(filter(None, sides))

@@ -14,7 +14,7 @@ from ppl_cf.study.polynomial import Polynomial, Ratio, Response
 
 MAX_PATHS = 1_000_000
 MAX_ENTRIES = 20_000_000
-MAX_RESPONSES = 40_000
+MAX_RESPONSES = 30_000
 
 
 class UnknownValues(QueryError):
@@ -75,9 +75,7 @@ def expand(
     paths = _Paths(mechanisms, target, events)
     values = np.broadcast_to(paths.value(target), paths.weights.shape)
     if not np.isfinite(values).all():
-        raise QueryError(
-            "The target is undefined for some units, as when it divides by zero. Rule them out in given=."
-        )
+        raise QueryError("The target is undefined for some units, as when it divides by zero. Rule them out in given=.")
     paths.weights = paths.weights * values
     paths.keep(values != 0)
 
@@ -93,9 +91,7 @@ def expand(
         positions = []
         for row in range(len(examples)):
             cells = {
-                (paths.nodes[at].name, tuple(rows[parent][row] for parent in paths.nodes[at].inputs)): rows[
-                    at
-                ][row]
+                (paths.nodes[at].name, tuple(rows[parent][row] for parent in paths.nodes[at].inputs)): rows[at][row]
                 for at in members
             }
             positions.append(responses.setdefault(tuple(sorted(cells.items())), len(responses)))
@@ -178,9 +174,7 @@ class _Paths:
             self.codes[at] = self.forced(node.name, np.broadcast_to(self.value(node.setting), rows))
             return False
         if node.name in self.mechanisms.outcomes:
-            self.codes[at] = np.broadcast_to(
-                self.mechanisms.outcomes[node.name][tuple(self.inputs(at))], rows
-            )
+            self.codes[at] = np.broadcast_to(self.mechanisms.outcomes[node.name][tuple(self.inputs(at))], rows)
             return False
 
         if rows * len(values) > min(MAX_PATHS, MAX_ENTRIES // (len(self.codes) + 1)):

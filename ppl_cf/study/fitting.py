@@ -46,9 +46,7 @@ class Fit:
 
 def response_of(diagram: Diagram, names: Names, codes: Mapping[str, int]) -> Response:
     """What a row of codes shows of some variables' response functions."""
-    cells = [
-        ((name, tuple(codes[parent] for parent in diagram.parents[name])), codes[name]) for name in names
-    ]
+    cells = [((name, tuple(codes[parent] for parent in diagram.parents[name])), codes[name]) for name in names]
     return tuple(sorted(cells))
 
 
@@ -97,14 +95,10 @@ def fit_district(
     if not tallies or (agree and Region.of(polytope, shares).minimise(np.zeros(polytope.size)) is not None):
         return Fit(district, tallies, shares)
 
-    likelihood = Likelihood(
-        polytope.equalities, polytope.totals, rows, np.array([*_pooled(tallies).values()])
-    )
+    likelihood = Likelihood(polytope.equalities, polytope.totals, rows, np.array([*_pooled(tallies).values()]))
     point, support = likelihood.maximise()
     fitted = dict(zip(shares, (rows @ point).tolist(), strict=True))
-    deviance = max(
-        0.0, 2 * sum(entry.count * np.log(entry.share / fitted[entry.response]) for entry in tallies)
-    )
+    deviance = max(0.0, 2 * sum(entry.count * np.log(entry.share / fitted[entry.response]) for entry in tallies))
     # As many degrees of freedom as there are constraints that bind at the fit.
     freedom = max(1, parameters - likelihood.dimension(support))
     return Fit(district, tallies, fitted, deviance, float(chdtrc(freedom, deviance)))

@@ -1,5 +1,6 @@
 """Bounds on a ratio of polynomials by spatial branch and bound, with SCIP."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,17 +46,17 @@ def solve_globally(
         numerator, denominator = (_expression(part, factors, 1 / typical) for part in (top, bottom))
         model.addCons(sign * (answer * denominator - numerator) >= 0)
         model.setObjective(sign * answer)
-        model.setParams(
-            {"limits/time": min(time_limit / 2, 1e9), "limits/absgap": _GAP, "numerics/feastol": 1e-8}
-        )
-        model.optimize()
-
-        point, proven = centre.copy(), sign * model.getDualbound()
-        if model.getNSols():
-            best = model.getBestSol()
-            point[list(coordinates)] = [max(best[variable], 0.0) for variable in coordinates.values()]
-        if model.getStatus() == "infeasible" or not span[0] <= proven <= span[1]:
-            proven = limit
+        seconds = min(time_limit / 2, 1e9)
+        model.setParams({"limits/time": seconds, "limits/absgap": _GAP, "numerics/feastol": 1e-7})
+        point, proven = centre.copy(), limit
+        # SCIP raises a bare Exception on numerical trouble. The limit that holds whatever the data then stands.
+        with suppress(Exception):
+            model.optimize()
+            if model.getStatus() != "infeasible":
+                proven = float(np.clip(sign * model.getDualbound(), *span))
+            if model.getNSols():
+                best = model.getBestSol()
+                point[list(coordinates)] = [max(best[term], 0.0) for term in coordinates.values()]
         values = rows @ point
         if bottom(values) <= 1e-6 * typical:  # 0 / 0 reaches any value, and shows nothing
             point, values = centre, rows @ centre
@@ -66,9 +67,7 @@ def solve_globally(
     return bounds, points, closed
 
 
-def _model(
-    rows: sparse.csr_array, used: np.ndarray, region: Region
-) -> tuple[Any, dict[int, Any], dict[int, Any]]:
+def _model(rows: sparse.csr_array, used: np.ndarray, region: Region) -> tuple[Any, dict[int, Any], dict[int, Any]]:
     """A SCIP model of the part of the region that the used responses are tied to."""
     try:
         from pyscipopt import Model, quicksum
@@ -84,8 +83,13 @@ def _model(
     needed = np.isin(blocks, blocks[count + rows[used].indices])
     model = Model()
     model.hideOutput()
-    coordinates = {at: model.addVar(lb=0) for at in np.flatnonzero(needed[count:]).tolist()}
-    factors = {at: model.addVar(lb=0, ub=1) for at in used.tolist()}
+    # SCIP's tolerances are absolute, so each variable is a share of the most that it could be.
+    ceilings = region.ceilings()
+    coordinates = {at: model.addVar(lb=0, ub=1) for at in np.flatnonzero(needed[count:]).tolist()}
+    sizes = np.clip(rows @ ceilings, 1e-300, 1)
+    rows, matrix = (rows * ceilings / sizes[:, None]).tocsr(), (region.matrix * ceilings).tocsr()
+    scales = np.maximum(abs(matrix).max(axis=1).toarray().ravel(), 1e-300)
+    shares = {at: model.addVar(lb=0, ub=1) for at in used.tolist()}
 
     def row_of(matrix: sparse.csr_array, at: int) -> Any:
         entries = slice(matrix.indptr[at], matrix.indptr[at + 1])
@@ -93,10 +97,11 @@ def _model(
         return quicksum(weight * coordinates[column] for weight, column in pairs)
 
     for at in np.flatnonzero(needed[:count]).tolist():
-        model.addCons(row_of(region.matrix, at) == region.totals[at])
-    for at, factor in factors.items():
-        model.addCons(row_of(rows, at) == factor)
-    return model, coordinates, factors
+        model.addCons(row_of(matrix, at) * (1 / scales[at]) == region.totals[at] / scales[at])
+    for at, share in shares.items():
+        model.addCons(row_of(rows, at) == share)
+    factors = {at: sizes[at] * share for at, share in shares.items()}
+    return model, {at: ceilings[at] * share for at, share in coordinates.items()}, factors
 
 
 def _expression(polynomial: Polynomial, factors: dict[int, Any], scale: float) -> Any:

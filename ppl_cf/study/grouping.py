@@ -1,9 +1,25 @@
 """Number the distinct rows of a table of codes, in time linear in its size."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
+
+
+def count_rows(columns: Sequence[np.ndarray], weights: np.ndarray | None) -> tuple[list[np.ndarray], np.ndarray]:
+    """The columns of the distinct rows that have any weight, and their total weights."""
+    shape = [int(column.max()) + 1 for column in columns]
+    if math.prod(shape) < 2**15 and len(shape) <= 32:
+        key = np.zeros(len(columns[0]), dtype=np.int16)
+        for column, size in zip(columns, shape, strict=True):
+            key *= size
+            key += column
+        counts = np.bincount(key, weights).astype(float)
+        return list(np.unravel_index(np.flatnonzero(counts), shape)), counts[counts > 0]
+    groups, examples = group(columns, len(columns[0]))
+    counts = np.bincount(groups, weights).astype(float)
+    return [column[examples[counts > 0]] for column in columns], counts[counts > 0]
 
 
 def group(columns: Iterable[np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -45,9 +45,7 @@ class Formula:
             others = [name for name in self.axes if name not in family]
             summed = [name for name, size in zip(self.axes, kernel.shape[1:], strict=True) if size == 1]
             weights = (self._sum(self.counts[None], {*summed, *self.steps[-1]}) + 1e-9) * np.isfinite(kernel)
-            pooled = self._sum(np.where(weights > 0, kernel, 0) * weights, others) / self._sum(
-                weights, others
-            )
+            pooled = self._sum(np.where(weights > 0, kernel, 0) * weights, others) / self._sum(weights, others)
         return np.broadcast_to(pooled, (len(pooled), *self.table.shape))[:, *self.places.T]
 
     def _sum(self, kernel: np.ndarray, names: Sequence[str] | set[str]) -> np.ndarray:
@@ -70,17 +68,11 @@ def formulas_for(
 
     def table_of(names: Names) -> tuple[list[dict[str, int]], np.ndarray]:
         family = diagram.family(names)
-        rows = [
-            dict(zip(family, row, strict=True)) for row in product(*(range(sizes[name]) for name in family))
-        ]
-        return rows, np.array(
-            [positions.setdefault(response_of(diagram, names, row), len(positions)) for row in rows]
-        )
+        rows = [dict(zip(family, row, strict=True)) for row in product(*(range(sizes[name]) for name in family))]
+        return rows, np.array([positions.setdefault(response_of(diagram, names, row), len(positions)) for row in rows])
 
     formulas = []
-    for members in dict.fromkeys(
-        frozenset(name for (name, _), _ in response) for response in ratio.responses
-    ):
+    for members in dict.fromkeys(frozenset(name for (name, _), _ in response) for response in ratio.responses):
         names = diagram.ordered(members)
         if diagram.has_one_cause(diagram.district(names[0])):
             continue

@@ -17,9 +17,7 @@ _MAX_PARTNERS = 30
 
 def check_independences(diagram: Diagram, samples: Sequence[Sample]) -> bool:
     """Raise if one fails beyond sampling error, and say whether all hold exactly."""
-    results = [
-        (*_test(sample, *claim), sample, claim) for sample in samples for claim in _claims(diagram, sample)
-    ]
+    results = [(*_test(sample, *claim), sample, claim) for sample in samples for claim in _claims(diagram, sample)]
     failed = [result for result in results if result[0] * len(results) < FALSE_ALARM]
     if failed:
         p_value, _, sample, (name, others, given) = min(failed, key=lambda r: (len(r[3][1]), r[0], -r[1]))

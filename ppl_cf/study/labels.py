@@ -44,17 +44,21 @@ def read_levels(name: str, columns: Sequence[pd.Series]) -> tuple[Levels, list[n
     levels, positions = _numeric_levels(name, values) or _text_levels(name, values, orders)
     codes, start = [], 0
     for raw, distinct in factorised:
-        codes.append(np.array(positions[start : start + len(distinct)], dtype=np.int8)[raw])
+        codes.append(np.array(positions[start : start + len(distinct)], dtype=np.int8).take(raw))
         start += len(distinct)
     return levels, codes
 
 
 def _factorise(name: str, column: pd.Series) -> tuple[np.ndarray, list[Any]]:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biu":
+        whole = column.to_numpy()
+        if whole.min() >= 0 and whole.max() < MAX_LEVELS:  # no need to hash
+            whole = whole.astype(np.intp, copy=False)
+            present = np.bincount(whole) > 0
+            return whole if present.all() else (present.cumsum() - 1)[whole], np.flatnonzero(present).tolist()
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     try:
-        codes, distinct = (
-            (column.cat.codes.to_numpy(), column.cat.categories) if declared else column.factorize()
-        )
+        codes, distinct = (column.cat.codes.to_numpy(), column.cat.categories) if declared else column.factorize()
     except TypeError:
         raise DataError(f"Column {name!r} holds lists or the like. Give one label in each row.") from None
     if len(distinct) > 4 * MAX_LEVELS:
@@ -94,9 +98,7 @@ def _numeric_levels(name: str, values: list[Any]) -> tuple[Levels, list[int]] | 
     if len(parsed) < len(values):
         return None
     if not np.isfinite(parsed).all():
-        raise DataError(
-            f"Column {name!r} holds a value that is not finite. Replace it with a number or a label."
-        )
+        raise DataError(f"Column {name!r} holds a value that is not finite. Replace it with a number or a label.")
     # Seven digits make 0.1 + 0.2 and a float32 0.3 the same value.
     parsed = [number if number.is_integer() else float(f"{number:.7g}") for number in parsed]
     # An indicator has two values even if the sample shows one.
@@ -119,12 +121,8 @@ def _text_levels(name: str, values: list[Any], orders: list[list[Any]]) -> tuple
     if len(labels) > MAX_LEVELS:
         raise _continuous(name, len(labels))
     if len(words) < len(labels):
-        twins = [
-            label for label in labels if sum(label.casefold() == other.casefold() for other in labels) > 1
-        ]
-        raise DataError(
-            f"Column {name!r} has labels that differ only in case: {listing(twins)}. Spell them alike."
-        )
+        twins = [label for label in labels if sum(label.casefold() == other.casefold() for other in labels) > 1]
+        raise DataError(f"Column {name!r} has labels that differ only in case: {listing(twins)}. Spell them alike.")
     if len(strays := [label for label in labels if _as_number(label) is None]) < len(labels) and not orders:
         raise DataError(
             f"Column {name!r} mixes numbers with text such as {listing(strays, 3)}, in one table or across "

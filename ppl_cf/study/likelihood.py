@@ -2,8 +2,7 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import SuperLU, splu
 
 from ppl_cf.errors import ConvergenceError
 
@@ -19,9 +18,7 @@ class Likelihood:
     ) -> None:
         self.equalities, self.rows, self.counts = equalities, rows, counts
         # With the rows' probabilities as further coordinates, the likelihood is just a heavier barrier.
-        self._system = sparse.block_array(
-            [[equalities, None], [rows, -sparse.eye_array(len(counts))]]
-        ).tocsr()
+        self._system = sparse.block_array([[equalities, None], [rows, -sparse.eye_array(len(counts))]]).tocsr()
         self._totals = np.concatenate([totals, np.zeros(len(counts))])
         if np.prod(self._system.shape) <= _DENSE_ENTRIES:
             self._system = self._system.toarray()
@@ -70,20 +67,16 @@ class Likelihood:
         normal = (self._system * stretch) @ self._system.T
         ridge = 1e-14 * normal.diagonal()
         if sparse.issparse(normal):
-            matrix = (normal + sparse.diags_array(ridge)).tocsc()
-            return splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.0).solve(right)
+            return _factorise(normal + sparse.diags_array(ridge)).solve(right)
         return np.linalg.solve(normal + np.diag(ridge), right)
 
 
+def _factorise(matrix: sparse.csr_array) -> SuperLU:
+    """A positive definite matrix needs no pivoting, so this is its Cholesky factorisation in all but name."""
+    return splu(matrix.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
+
+
 def _rank(matrix: sparse.csr_array) -> int:
-    """The rank of a matrix of small whole numbers, block by block."""
-    gram = (matrix @ matrix.T).tocsr()
-    if gram.shape[0] <= 100:
-        return int(np.linalg.matrix_rank(gram.toarray(), tol=1e-8, hermitian=True))
-    _, blocks = connected_components(gram, directed=False)
-    order = np.argsort(blocks, kind="stable")
-    gram, ends = gram[order][:, order], np.cumsum(np.bincount(blocks))
-    # Small blocks go together, as each call has its cost.
-    ends = np.unique([*ends[np.flatnonzero(np.diff(ends // 64, prepend=0))], ends[-1]])
-    pieces = (gram[start:end, start:end].toarray() for start, end in zip([0, *ends], ends, strict=False))
-    return sum(int(np.linalg.matrix_rank(piece, tol=1e-8, hermitian=True)) for piece in pieces)
+    """The rank of a matrix of small whole numbers: a row that depends on earlier ones has no pivot."""
+    gram = matrix @ matrix.T + 1e-10 * sparse.eye_array(matrix.shape[0])
+    return int((_factorise(gram).U.diagonal() > 1e-5).sum())

@@ -11,6 +11,7 @@ from ppl_cf.errors import ConvergenceError
 from ppl_cf.study.polynomial import Response
 from ppl_cf.study.polytope import Polytope
 
+_MANY_ROWS = 1000
 TOLERANCE = 1e-9
 NEGLIGIBLE = 1e-10  # a fit leaves up to this much on responses that never occur
 
@@ -39,11 +40,11 @@ class Region:
         """A point of least cost, or None if the region is empty."""
         cost = cost / (np.abs(cost).max() or 1.0)
         options = {"primal_feasibility_tolerance": tolerance, "dual_feasibility_tolerance": 1e-10}
-        result = linprog(cost, A_eq=self.matrix, b_eq=self.totals, options={**options, "presolve": False})
+        large = len(self.totals) > _MANY_ROWS
+        method = "highs-ipm" if large else "highs-ds"
+        result = linprog(cost, A_eq=self.matrix, b_eq=self.totals, method=method, options=options | {"presolve": large})
         if result.status not in (0, 2):
-            raise ConvergenceError(
-                f"A linear programme failed: {result.message} Merge rare values and try again."
-            )
+            raise ConvergenceError(f"A linear programme failed: {result.message} Merge rare values and try again.")
         return result.x
 
     def extreme(self, cost: np.ndarray) -> np.ndarray:
@@ -52,9 +53,15 @@ class Region:
         for tolerance in (TOLERANCE, 1e-7, 1e-6):
             if (point := self.minimise(cost, tolerance)) is not None:
                 return point
-        raise ConvergenceError(
-            "The fitted distribution was lost to rounding. Merge rare values and try again."
-        )
+        raise ConvergenceError("The fitted distribution was lost to rounding. Merge rare values and try again.")
+
+    def ceilings(self) -> np.ndarray:
+        """An upper limit on each coordinate, from the known sums that it is in."""
+        sums = self.matrix.tocoo()
+        known = self.totals[sums.row] > 0
+        ceilings = np.ones(self.matrix.shape[1]) / self.units
+        np.minimum.at(ceilings, sums.col[known], self.totals[sums.row[known]] / sums.data[known])
+        return ceilings
 
     def centre(self, rows: sparse.csr_array) -> np.ndarray:
         """A point that gives weight to every one of these rows that can have any."""
@@ -74,9 +81,7 @@ class Region:
         # If a random mixture of rows cannot move, none of them can. Rows seen to move leave the mixture.
         while len(open_rows):
             candidates = rows[open_rows]
-            cost = candidates.T @ (
-                generator.uniform(1, 2, len(open_rows)) * generator.choice([-1, 1], len(open_rows))
-            )
+            cost = candidates.T @ (generator.uniform(1, 2, len(open_rows)) * generator.choice([-1, 1], len(open_rows)))
             low, high = (candidates @ self.extreme(sign * cost) for sign in (1, -1))
             still = np.abs(high - low) <= NEGLIGIBLE + TOLERANCE * high
             if still.all():

@@ -20,8 +20,7 @@ def model_bounds(structure: Structure, question: Question, time_limit: float) ->
     question = check_request(question, time_limit)
     if structure.draws:
         raise QueryError(
-            "Bounds need fixed probabilities, and this model has posterior_samples. Use .query(), or "
-            "Study.bounds()."
+            "Bounds need fixed probabilities, and this model has posterior_samples. Use .query(), or Study.bounds()."
         )
     extra: dict[str, set[float]] = {}
     while True:
@@ -77,9 +76,7 @@ def _mechanisms(structure: Structure, tables: Tables, terms: Sequence[Term]) -> 
                 parent not in structure.causes(name) and (table.probs == table.probs.take([0], axis)).all()
                 for axis, parent in enumerate(table.parents)
             ]
-            parents[name] = tuple(
-                parent for parent, drop in zip(table.parents, idle, strict=True) if not drop
-            )
+            parents[name] = tuple(parent for parent, drop in zip(table.parents, idle, strict=True) if not drop)
             chances = table.probs[tuple(0 if drop else slice(None) for drop in idle)]
             probs[name] = chances / chances.sum(axis=-1, keepdims=True)
 

@@ -25,9 +25,7 @@ class Polynomial:
     @classmethod
     def sum_of(cls, parts: Sequence[Polynomial]) -> Polynomial:
         width = max(part.degree for part in parts)
-        padded = [
-            np.pad(part.factors, ((0, 0), (width - part.degree, 0)), constant_values=-1) for part in parts
-        ]
+        padded = [np.pad(part.factors, ((0, 0), (width - part.degree, 0)), constant_values=-1) for part in parts]
         return cls(np.concatenate([part.weights for part in parts]), np.concatenate(padded)).collected()
 
     @property

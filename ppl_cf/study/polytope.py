@@ -18,6 +18,7 @@ from ppl_cf.study.expansion import too_large
 from ppl_cf.study.polynomial import Cell, Response
 
 MAX_COORDINATES = 150_000
+MAX_OVERLAP = 1500  # solvers slow down sharply with the size of the table that two cliques share
 MAX_NONZEROS = 5_000_000
 
 
@@ -50,10 +51,10 @@ class Polytope:
             if len(sides) == 2 and sides[0] is sides[1]:
                 continue
             count = math.prod(sizes[name] for name, _ in separator)
+            if count > MAX_OVERLAP:
+                raise too_large(sorted({name for name, _ in (cell, *separator)}))
             for sign, (cells, table) in zip((1.0, -1.0), sides, strict=False):
-                columns.append(
-                    np.moveaxis(table, [*map(cells.index, separator)], range(len(separator))).ravel()
-                )
+                columns.append(np.moveaxis(table, [*map(cells.index, separator)], range(len(separator))).ravel())
                 rows.append(len(totals) + np.arange(count).repeat(table.size // count))
                 signs.append(np.full(table.size, sign))
             totals += [0.0] * count if separator else [1.0]
@@ -79,9 +80,7 @@ class Polytope:
             if entries > MAX_NONZEROS:
                 raise too_large(sorted({name for name, _ in cells}))
         starts = np.cumsum([len(column) for column in columns])
-        matrix = sparse.csr_array(
-            (np.ones(entries), np.concatenate(columns), starts), (len(responses), self._size)
-        )
+        matrix = sparse.csr_array((np.ones(entries), np.concatenate(columns), starts), (len(responses), self._size))
         return matrix if self._allowed is None else matrix[:, self._allowed]
 
     def _forbid(self, responses: Collection[Response]) -> None:

@@ -53,17 +53,13 @@ def fit_posterior(
     if not isinstance(method, str) or method not in fitters:
         raise QueryError(f"There is no method {method!r} for a posterior. {suggestion(method, fitters)}")
     if not (isinstance(num_samples, numbers.Integral) and 100 <= num_samples <= MAX_SAMPLES):
-        raise QueryError(
-            f"num_samples must be a whole number from 100 to {MAX_SAMPLES:,}; got {num_samples!r}."
-        )
+        raise QueryError(f"num_samples must be a whole number from 100 to {MAX_SAMPLES:,}; got {num_samples!r}.")
     model, notes = response_model(evidence, concentration)
     if num_samples * max(len(district.functions) for district in model.districts) > MAX_WEIGHTS:
         raise TooLargeError(f"The draws would hold more than {MAX_WEIGHTS:,} weights. Lower num_samples.")
     seed = resolve_seed(seed)
     draws = {
-        district.theta: fitters[method](
-            district, num_samples, np.random.default_rng([seed, at]), progress_bar
-        )
+        district.theta: fitters[method](district, num_samples, np.random.default_rng([seed, at]), progress_bar)
         for at, district in enumerate(model.districts)
     }
     return PosteriorSCM(model, evidence.levels, draws, notes)
@@ -71,16 +67,10 @@ def fit_posterior(
 
 def response_model(evidence: Evidence, concentration: float | None) -> tuple[ResponseModel, list[str]]:
     """The model of a study's graph and assumptions, and what it assumes."""
-    if concentration is not None and not (
-        isinstance(concentration, numbers.Real) and 1e-3 <= concentration <= 1e6
-    ):
-        raise QueryError(
-            f"concentration must be a number from 0.001 to 1e6, such as 1.0; got {concentration!r}."
-        )
+    if concentration is not None and not (isinstance(concentration, numbers.Real) and 1e-3 <= concentration <= 1e6):
+        raise QueryError(f"concentration must be a number from 0.001 to 1e6, such as 1.0; got {concentration!r}.")
     if any(sample.shares for sample in evidence.samples):
-        raise DataError(
-            "The weights are shares, which do not say how large the sample was. A posterior needs counts."
-        )
+        raise DataError("The weights are shares, which do not say how large the sample was. A posterior needs counts.")
     diagram, sizes = evidence.diagram, evidence.sizes
     for members in diagram.districts():
         Functions.check_size(diagram, members, sizes)
@@ -101,27 +91,19 @@ def response_model(evidence: Evidence, concentration: float | None) -> tuple[Res
             suffix += "_"
         taken.update(sites)
         weight = float(concentration or min(1.0, PRIOR_ROWS / len(functions)))
-        districts.append(
-            District(*sites, functions, weight, functions.rows(counts), np.array([*counts.values()]))
-        )
-        notes.append(
-            f"a Dirichlet({weight:.3g}) prior on the {len(functions):,} responses of {listing(fit.district)}"
-        )
+        districts.append(District(*sites, functions, weight, functions.rows(counts), np.array([*counts.values()])))
+        notes.append(f"a Dirichlet({weight:.3g}) prior on the {len(functions):,} responses of {listing(fit.district)}")
         if not diagram.has_one_cause(fit.district):
             notes.append(f"one hidden cause of {listing(fit.district)}, in place of the graph's several")
     values = {name: levels.numbers for name, levels in evidence.levels.items()}
     return ResponseModel(diagram, values, districts), notes
 
 
-def _fit_by_mcmc(
-    district: District, draws: int, generator: np.random.Generator, progress_bar: bool
-) -> np.ndarray:
+def _fit_by_mcmc(district: District, draws: int, generator: np.random.Generator, progress_bar: bool) -> np.ndarray:
     """Draws of a district's weights by chain. The chains run on, and are thinned, until they agree."""
     count = -(-draws // CHAINS)
     if district.is_conjugate:
-        return conjugate_draws(
-            district.rows, district.counts, district.concentration, (CHAINS, count), generator
-        )
+        return conjugate_draws(district.rows, district.counts, district.concentration, (CHAINS, count), generator)
     sampler, summarise = (
         Sampler(district.rows, district.counts, district.concentration, generator),
         _summary(district),
@@ -143,9 +125,7 @@ def _fit_by_mcmc(
     return kept
 
 
-def _fit_by_svi(
-    district: District, draws: int, generator: np.random.Generator, progress_bar: bool
-) -> np.ndarray:
+def _fit_by_svi(district: District, draws: int, generator: np.random.Generator, progress_bar: bool) -> np.ndarray:
     """Draws from a fitted Dirichlet guide, each then moved by a few steps of the exact sampler.
 
     A guide alone is far too sure of what the data leave open, as it has one scale for all directions.
@@ -163,9 +143,7 @@ def _fit_by_svi(
         theta = sampler.run(position, 1, 6, tune=True, tick=bar.update)
         for steps in (4, 8, 16, 32, 64):
             before, theta = summarise(theta[:, 0]), sampler.run(position, 1, steps, tick=bar.update)
-            scores = [
-                (side - side.mean(axis=0)) / side.std(axis=0) for side in (before, summarise(theta[:, 0]))
-            ]
+            scores = [(side - side.mean(axis=0)) / side.std(axis=0) for side in (before, summarise(theta[:, 0]))]
             if (scores[0] * scores[1]).mean(axis=0).max() < 0.1 + 3 / np.sqrt(draws):
                 return theta.swapaxes(0, 1)
     raise ConvergenceError(f"The draws of {district.theta!r} did not forget the guide. Use method='mcmc'.")
@@ -175,9 +153,7 @@ def _fit_guide(district: District, guess: np.ndarray, seed: int) -> np.ndarray:
     with isolated(seed), pyro.get_param_store().scope():
 
         def guide() -> None:
-            pyro.sample(
-                district.theta, dist.Dirichlet(pyro.param("log_shapes", torch.tensor(np.log(guess))).exp())
-            )
+            pyro.sample(district.theta, dist.Dirichlet(pyro.param("log_shapes", torch.tensor(np.log(guess))).exp()))
 
         svi = SVI(district.fit_model, guide, ClippedAdam({"lr": 0.02, "lrd": 0.99}), Trace_ELBO())
         for _ in range(_SVI_STEPS):

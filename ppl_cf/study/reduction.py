@@ -32,13 +32,9 @@ def reductions(
 
     core = whole.ancestors(named)
     # Any variable that shares the hidden cause of a needed one is evidence about it.
-    linked = [
-        district for district in whole.districts() if whole.has_one_cause(district) and core & {*district}
-    ]
+    linked = [district for district in whole.districts() if whole.has_one_cause(district) and core & {*district}]
     wide = whole.ancestors(name for district in [core, *linked] for name in district)
-    affected = whole.descendants(
-        name for name, parents in whole.parents.items() if acted.intersection(parents)
-    )
+    affected = whole.descendants(name for name, parents in whole.parents.items() if acted.intersection(parents))
     graphs = [_only(whole, wide), _only(whole, core)]
     if math.prod(sizes[name] for name in core) > _FEW_PATHS:
         graphs = [_without_relays(graph, named | randomised, affected) for graph in graphs]
@@ -46,9 +42,7 @@ def reductions(
 
     found: list[Reduction] = []
     for graph in graphs:
-        loose = {
-            name for name in affected & graph.parents.keys() if graph.parents[name] != whole.parents[name]
-        }
+        loose = {name for name in affected & graph.parents.keys() if graph.parents[name] != whole.parents[name]}
         for district in graph.districts():
             if not graph.has_one_cause(district) or district != whole.district(district[0]):
                 loose.update(district)

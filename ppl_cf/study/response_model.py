@@ -79,9 +79,7 @@ class District:
     def fit_model(self) -> None:
         """The prior and the likelihood of the tables, for any of Pyro's inference algorithms."""
         theta = pyro.sample(self.theta, self.prior())
-        pyro.factor(
-            f"{self.theta}_data", (theta @ torch.tensor(self.rows).T).log() @ torch.tensor(self.counts)
-        )
+        pyro.factor(f"{self.theta}_data", (theta @ torch.tensor(self.rows).T).log() @ torch.tensor(self.counts))
 
 
 @dataclass(frozen=True, eq=False)

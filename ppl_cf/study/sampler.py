@@ -62,9 +62,7 @@ class Sampler:
         self, rows: np.ndarray, counts: np.ndarray, concentration: float, generator: np.random.Generator
     ) -> None:
         self.generator, self.size, self.step = generator, rows.shape[1], 0.2
-        likelihood = Likelihood(
-            sparse.csr_array(np.ones((1, self.size))), np.ones(1), sparse.csr_array(rows), counts
-        )
+        likelihood = Likelihood(sparse.csr_array(np.ones((1, self.size))), np.ones(1), sparse.csr_array(rows), counts)
         # The mode in log coordinates gives every gamma variable its rate.
         self.centre, _ = likelihood.maximise(prior=concentration)
         self.unit = self.centre / concentration
@@ -165,9 +163,7 @@ class Sampler:
         multipliers = np.vecdot(point.inverse, ((vector * point.slope) @ self.constraints.T)[:, None])
         return vector - point.slope * (multipliers @ self.constraints)
 
-    def _project(
-        self, position: np.ndarray, slope: np.ndarray, attempts: int = 15
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _project(self, position: np.ndarray, slope: np.ndarray, attempts: int = 15) -> tuple[np.ndarray, np.ndarray]:
         """Return to the sheet along the normals of an earlier point, and say which chains got there.
 
         The variables increase with their coordinates, so there is one solution, and steps are reversible.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ppl_cf.errors import DataError, listing, suggestion
 from ppl_cf.study.diagram import Diagram, Names
-from ppl_cf.study.grouping import group
+from ppl_cf.study.grouping import count_rows, group
 from ppl_cf.study.labels import Levels, read_levels
 
 # Shares say nothing of the sample's size. They are held to the graph as strictly as this many rows would be.
@@ -67,9 +67,7 @@ def read_samples(
     for name in diagram.parents:
         holders = [at for at, table in enumerate(tables) if name in table]
         if not holders:
-            raise DataError(
-                f"The node {name!r} has no column in any table. Add it, or mark it: {name} [latent]."
-            )
+            raise DataError(f"The node {name!r} has no column in any table. Add it, or mark it: {name} [latent].")
         levels[name], columns = read_levels(name, [tables[at][name] for at in holders])
         _check_overlap(name, levels[name], columns)
         for at, coded_column in zip(holders, columns, strict=True):
@@ -81,9 +79,7 @@ def read_samples(
         sample = _counted(title, randomised, coded, column)
         # Beside a table of counts, only a table whose rows repeat is plainly one of single units.
         if weight is not None and column is None and (len(tables) == 1 or sample.counts.max() == 1):
-            raise DataError(
-                f"There is no column {weight!r} of weights in {title}. Add it, or check its name."
-            )
+            raise DataError(f"There is no column {weight!r} of weights in {title}. Add it, or check its name.")
         samples.append(sample)
     if weight is not None and not any(weight in table for table in tables):
         raise DataError(f"No table has a column {weight!r} of weights. Check its name.")
@@ -105,16 +101,12 @@ def _randomised(key: Any, diagram: Diagram) -> Names:
     return diagram.ordered(names)
 
 
-def _columns(
-    title: str, table: Any, diagram: Diagram, randomised: Names, weight: str | None
-) -> dict[str, pd.Series]:
+def _columns(title: str, table: Any, diagram: Diagram, randomised: Names, weight: str | None) -> dict[str, pd.Series]:
     if isinstance(table, Mapping):
         try:
             table = pd.DataFrame(table)
         except ValueError as error:
-            raise DataError(
-                f"Cannot make a table of {title}: {error}. Give columns of equal length."
-            ) from None
+            raise DataError(f"Cannot make a table of {title}: {error}. Give columns of equal length.") from None
     if not isinstance(table, pd.DataFrame):
         raise DataError(f"Give {title} as a pandas DataFrame; got {type(table).__name__}.")
     if not len(table):
@@ -144,23 +136,15 @@ def _check_overlap(name: str, levels: Levels, columns: list[np.ndarray]) -> None
         for values in seen[1:]:
             if min(len(values), len(seen[0])) > 1 and values.isdisjoint(seen[0]):
                 one, other = (", ".join(map(levels.show, sorted(side))) for side in (seen[0], values))
-                raise DataError(
-                    f"{name!r} is coded {one} in one table and {other} in another. Code it one way."
-                )
+                raise DataError(f"{name!r} is coded {one} in one table and {other} in another. Code it one way.")
 
 
 def _counted(title: str, randomised: Names, codes: dict[str, np.ndarray], column: pd.Series | None) -> Sample:
-    rows = len(next(iter(codes.values())))
-    weights = None if column is None else _weights(title, column)
-    groups, examples = group(codes.values(), rows)
-    counts = np.bincount(groups, weights).astype(float)
+    distinct, counts = count_rows(list(codes.values()), None if column is None else _weights(title, column))
     shares = bool(counts.sum() < 100.5 and not np.allclose(counts, counts.round(), rtol=0, atol=1e-9))
     if shares:
         counts *= ROWS_OF_SHARES / counts.sum()
-    seen = counts > 0
-    return Sample(
-        title, randomised, {name: c[examples[seen]] for name, c in codes.items()}, counts[seen], shares
-    )
+    return Sample(title, randomised, dict(zip(codes, distinct, strict=True)), counts, shares)
 
 
 def _weights(title: str, column: pd.Series) -> np.ndarray:

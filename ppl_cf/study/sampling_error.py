@@ -61,9 +61,7 @@ class Profile:
             last = answer
         return float(np.clip(sign * best, *self.ratio.span))
 
-    def _push(
-        self, gain: np.ndarray, budget: float, pull: float
-    ) -> tuple[np.ndarray, np.ndarray, float, float]:
+    def _push(self, gain: np.ndarray, budget: float, pull: float) -> tuple[np.ndarray, np.ndarray, float, float]:
         """Maximise `gain @ q` at a given loss of likelihood, by a search on the Lagrange multiplier.
 
         Returns the point, its support, the multiplier, and the most that the search may have left to gain.

@@ -142,16 +142,12 @@ class Study(Report):
 
     def _read_assumptions(self, assume: Iterable[str] | str | None) -> dict[str, Term]:
         if not isinstance(assume, Iterable | None):
-            raise QueryError(
-                f"assume must be a list of events, such as ['Y(X=1) >= Y(X=0)']; got {assume!r}."
-            )
+            raise QueryError(f"assume must be a list of events, such as ['Y(X=1) >= Y(X=0)']; got {assume!r}.")
         assumptions = {}
         for text in [assume] if isinstance(assume, str) else assume or ():
             term = parse(text, self._vocabulary)
             if not is_event(term):
-                raise QueryError(
-                    f"The assumption {text!r} is no event. Write a comparison: 'Y(X=1) >= Y(X=0)'."
-                )
+                raise QueryError(f"The assumption {text!r} is no event. Write a comparison: 'Y(X=1) >= Y(X=0)'.")
             self._vocabulary.check(term)
             assumptions[text.strip()] = term
         return assumptions
@@ -163,11 +159,7 @@ class Study(Report):
             levels = evidence.levels[name]
             values = ", ".join(map(levels.show, range(len(levels.numbers))))
             lines.append(f"{name} in {{{values}}}" + (f", caused by {', '.join(parents)}" if parents else ""))
-        lines += [
-            f"a hidden cause of {', '.join(evidence.diagram.ordered(c))}" for c in evidence.diagram.hidden
-        ]
+        lines += [f"a hidden cause of {', '.join(evidence.diagram.ordered(c))}" for c in evidence.diagram.hidden]
         for sample in evidence.samples:
-            lines.append(
-                f"{sample.title}: {'shares' if sample.shares else f'{sample.counts.sum():,.0f} rows'}"
-            )
+            lines.append(f"{sample.title}: {'shares' if sample.shares else f'{sample.counts.sum():,.0f} rows'}")
         return "Study", [*lines, *(f"assumes: {note}" for note in evidence.notes())]

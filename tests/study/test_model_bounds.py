@@ -41,6 +41,12 @@ def test_necessity_however_rare_the_effect(rarity):
     assert ends(scm.bounds(PN)) == (0.75, 1)
 
 
+@pytest.mark.parametrize("rarity", [1e-2, 1e-5, 1e-9])
+def test_necessity_of_a_rare_effect_through_a_mediator(rarity):
+    scm = cf.SCM(lambda: coin("Y", [0.1 * rarity, 0.4 * rarity], coin("M", [0.2, 0.7], coin("X", 0.5))))
+    assert ends(scm.bounds(PN)) == (0.5 * 0.3 / 0.31, (0.7 * 0.4 + 0.2 * 0.1) / 0.31)
+
+
 def test_a_full_story_gives_a_point():
     assert ends(cf.SCM(crow).bounds("W(B=1)", given={"B": 0})) == (0.79435268,) * 2
 

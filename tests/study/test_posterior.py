@@ -41,9 +41,7 @@ def test_sampler_matches_importance_sampling(concentration):
 def test_a_huge_sample_leaves_the_flat_prior_between_the_bounds(method):
     study = cf.Study("X -> Y", SMALL.assign(n=SMALL.n * 10**6), weights="n")
     answer = study.posterior(method=method, seed=0, num_samples=2000).query(PNS)
-    assert stats.kstest(answer.draws, stats.uniform(0.4, 0.2).cdf).statistic < 2 / np.sqrt(
-        answer.diagnostics["ess"]
-    )
+    assert stats.kstest(answer.draws, stats.uniform(0.4, 0.2).cdf).statistic < 2 / np.sqrt(answer.diagnostics["ess"])
     assert any("Dirichlet(1)" in note for note in answer.assumptions)
 
 
@@ -80,9 +78,7 @@ def test_labels_trials_and_assumptions_carry_over():
 def test_a_seed_repeats_and_leaves_no_trace():
     study, state = cf.Study("X -> Y", SMALL, weights="n"), torch.get_rng_state()
     pyro.param("log_shapes", torch.ones(1))
-    first, second = (
-        study.posterior(method="svi", seed=1, num_samples=100).query(PNS).draws for _ in range(2)
-    )
+    first, second = (study.posterior(method="svi", seed=1, num_samples=100).query(PNS).draws for _ in range(2))
     assert np.array_equal(first, second) and torch.equal(state, torch.get_rng_state())
     assert {name: value.tolist() for name, value in pyro.get_param_store().items()} == {"log_shapes": [1.0]}
 

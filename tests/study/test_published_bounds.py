@@ -28,9 +28,7 @@ def test_radiation_deaths(assume, upper):
 )
 def test_tian_and_pearl_drug(query, lower, upper):
     trial = counts("XY", [986, 14, 984, 16])
-    study = cf.Study(
-        "X -> Y; X <-> Y", counts("XY", [972, 28, 998, 2]), weights="n", experiments={"X": trial}
-    )
+    study = cf.Study("X -> Y; X <-> Y", counts("XY", [972, 28, 998, 2]), weights="n", experiments={"X": trial})
     assert_bounds(study.bounds(query("X", "Y")), lower, upper)
 
 
@@ -55,9 +53,7 @@ def test_instrumental_inequality_refutes():
 
 
 def test_fair_coins_leave_pns_open():
-    assert_bounds(
-        cf.Study("X -> Y", counts("XY", [1, 1, 1, 1]), weights="n").bounds(cf.queries.pns("X", "Y")), 0, 0.5
-    )
+    assert_bounds(cf.Study("X -> Y", counts("XY", [1, 1, 1, 1]), weights="n").bounds(cf.queries.pns("X", "Y")), 0, 0.5)
 
 
 def test_crow_from_its_joint_distribution():

@@ -42,11 +42,7 @@ def test_interval_covers_and_a_true_graph_stands(samples, graph, table, query, t
 @pytest.mark.parametrize(("events", "rows"), [(30, 100), (0, 50), (3, 10**6)])
 def test_interval_of_a_share_is_the_likelihood_ratio_interval(events, rows):
     def excess(p):
-        return (
-            stats.binom.logpmf(events, rows, events / rows)
-            - stats.binom.logpmf(events, rows, p)
-            - allowance(0.9)
-        )
+        return stats.binom.logpmf(events, rows, events / rows) - stats.binom.logpmf(events, rows, p) - allowance(0.9)
 
     share = events / rows
     expected = events and optimize.brentq(excess, 1e-12, share), optimize.brentq(excess, share, 1 - 1e-9)

@@ -70,9 +70,7 @@ def test_tian_and_pearl_formulas(seed):
     study = study_of(model, experiments={"X": model.table("X")})
     pns = max(0, y1 - y0, y - y0, y1 - y), min(y1, 1 - y0, p11 + p00, y1 - y0 + p10 + p01)
     assert pns == ends(study.bounds(cf.queries.pns("X", "Y")))
-    assert (max(0, (y - y0) / p11), min(1, (1 - y0 - p00) / p11)) == ends(
-        study.bounds(cf.queries.pn("X", "Y"))
-    )
+    assert (max(0, (y - y0) / p11), min(1, (1 - y0 - p00) / p11)) == ends(study.bounds(cf.queries.pn("X", "Y")))
     assert (max(0, (y1 - y) / p00), min(1, (y1 - p11) / p00)) == ends(study.bounds(cf.queries.ps("X", "Y")))
 
 
@@ -151,9 +149,7 @@ def test_merged_hidden_causes_are_not_called_sharp():
 
 def test_a_proxy_of_an_instrument_bounds_like_one():
     table = TrueModel(*GRAPHS["instrument"], seed=1).table()
-    direct, proxy = (
-        cf.Study(f"Z {edge} X -> Y; X <-> Y", table, weights="n").bounds(ATE) for edge in ("->", "<->")
-    )
+    direct, proxy = (cf.Study(f"Z {edge} X -> Y; X <-> Y", table, weights="n").bounds(ATE) for edge in ("->", "<->"))
     assert (direct.lower, direct.upper) == ends(proxy) and proxy.sharp
 
 

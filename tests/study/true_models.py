@@ -41,9 +41,7 @@ class TrueModel:
     def world(self, **settings):
         values = {}
         for name in self.names:
-            inputs = [values[p] for p in self.parents[name]] + [
-                self.noise[c] for c in self.hidden if name in c
-            ]
+            inputs = [values[p] for p in self.parents[name]] + [self.noise[c] for c in self.hidden if name in c]
             natural = self.tables[name][(*inputs, self.noise[name])]
             values[name] = np.broadcast_to(settings.get(name, natural), natural.shape)
         return values
@@ -55,9 +53,7 @@ class TrueModel:
 
     def table(self, randomised=None):
         """The exact distribution, in a column `n`."""
-        arms = (
-            [{}] if randomised is None else [{randomised: value} for value in range(self.sizes[randomised])]
-        )
+        arms = [{}] if randomised is None else [{randomised: value} for value in range(self.sizes[randomised])]
         shape = [self.sizes[name] for name in self.names]
         joint = np.zeros(shape)
         for arm in arms:
