@@ -32,9 +32,7 @@ def plot_bounds(bounds: Bounds, ax: Axes | None, posterior: Answer | None, prob:
         with suppress(DataError):  # shares have no sampling error to show
             limits = list(bounds.interval(prob))
             label = f"{100 * prob:g}% confidence interval: {_range(*limits)}"
-            ax.vlines(
-                limits, 0, 1, transform=ax.get_xaxis_transform(), colors=GREY, linestyles="--", label=label
-            )
+            ax.vlines(limits, 0, 1, transform=ax.get_xaxis_transform(), colors=GREY, linestyles="--", label=label)
 
     if draws is None:
         ax.set_yticks([])
@@ -44,9 +42,7 @@ def plot_bounds(bounds: Bounds, ax: Axes | None, posterior: Answer | None, prob:
         values = values[np.isfinite(values)]
         limits += [values.min(), values.max()]
         span = (min(limits), max(limits)) if np.ptp(limits) > 1e-9 else (limits[0] - 0.01, limits[0] + 0.01)
-        ax.hist(
-            values, bins=50, range=span, density=True, color=BLUE, alpha=0.85, zorder=2, label="posterior"
-        )
+        ax.hist(values, bins=40, range=span, density=True, color=BLUE, alpha=0.85, zorder=2, label="posterior")
         ax.set_ylabel("posterior density")
     margin = 0.08 * np.ptp(limits) if np.ptp(limits) > 1e-9 else 0.05
     ax.set_xlim(min(limits) - margin, max(limits) + margin)

@@ -95,4 +95,5 @@ class Bounds(Report):
         else:
             lines = [f"between {lower} and {upper} ({'sharp' if self.sharp else 'valid'}, by {self.method})"]
             lines += [f"may not be sharp: {caveat}" for caveat in self.caveats]
+        lines += ["sampling error is not included: see .interval()"] * bool(self.widen)
         return f"Bounds on {self.query}", [*lines, *(f"assumes: {note}" for note in self.assumptions)]

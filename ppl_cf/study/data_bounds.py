@@ -1,8 +1,7 @@
 """Bounds on a query from a graph and tables."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -41,7 +40,6 @@ def data_bounds(evidence: Evidence, question: Question, time_limit: float) -> Bo
 
 @dataclass(frozen=True, eq=False)
 class _Solved:
-    case: Case
     programme: Programme
     formulas: list[Formula]
     extremes: Extremes
@@ -56,6 +54,7 @@ class _Problem:
     formulas: list[Formula]
     cases: list[Case]
     complete: bool
+    solved: dict[Case, _Solved | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, evidence: Evidence, reduction: Reduction, question: Question) -> "_Problem":
@@ -74,8 +73,8 @@ class _Problem:
 
     def bounds(self, time_limit: float) -> Bounds:
         tied = [case for case in self.cases if case.deviance <= self.cases[0].deviance + _SAME_DEVIANCE]
-        solve = cache(lambda case: self.solve(case, time_limit / len(tied)))
-        found = [solved.extremes for case in tied if (solved := solve(case))]
+        time_limit /= len(tied)
+        found = [solved.extremes for case in tied if (solved := self.solve(case, time_limit))]
         if not found:
             raise self.question.impossible(np.ones(1, dtype=bool))
 
@@ -93,10 +92,12 @@ class _Problem:
             method=max((part.method for part in found), key=["formula", "linear programme", "global solver"].index),
             assumptions=tuple(self.evidence.notes(self.cases[0])),
             caveats=tuple(text for applies, text in caveats if applies),
-            widen=lambda prob: self.interval(solve, prob),
+            widen=partial(self.interval, time_limit),
         )
 
     def solve(self, case: Case, time_limit: float) -> _Solved | None:
+        if case in self.solved:
+            return self.solved[case]
         known = {response: value for fit in case.fits for response, value in fit.probabilities.items()}
         programme = Programme(self.ratio, known, self.evidence.sizes, sorted(case.forbidden))
         formulas = []
@@ -108,9 +109,10 @@ class _Problem:
                 formulas.append(replace(formula, targets=formula.targets[gained], places=formula.places[gained]))
                 programme.learn(formula.targets[gained], values[gained])
         extremes = programme.solve(time_limit)
-        return _Solved(case, programme, formulas, extremes) if extremes else None
+        self.solved[case] = _Solved(programme, formulas, extremes) if extremes else None
+        return self.solved[case]
 
-    def interval(self, solve: Callable[[Case], _Solved | None], prob: float) -> tuple[float, float]:
+    def interval(self, time_limit: float, prob: float) -> tuple[float, float]:
         if any(sample.shares for sample in self.evidence.samples):
             raise DataError(
                 "The weights are shares, which do not say how large the sample was. Give counts to get an "
@@ -119,7 +121,7 @@ class _Problem:
         limits = []
         for case in self.cases:
             handicap = (case.deviance - self.cases[0].deviance) / 2
-            if handicap >= allowance(prob) or not (solved := solve(case)):
+            if handicap >= allowance(prob) or not (solved := self.solve(case, time_limit)):
                 continue
             programme, extremes = solved.programme, solved.extremes
             limits += [extremes.lower, extremes.upper]

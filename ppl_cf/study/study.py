@@ -50,6 +50,7 @@ class Study(Report):
     >>> study.bounds(cf.queries.pns("X", "Y"))
     Bounds on Y(X=1) == 1 and Y(X=0) != 1
       between 0.002 and 0.016 (sharp, by linear programme)
+      sampling error is not included: see .interval()
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class Study(Report):
         >>> cf.Study("X -> Y; X <-> Y", table, weights="n").bounds("Y(X=1) - Y(X=0)")
         Bounds on Y(X=1) - Y(X=0)
           between -0.3 and 0.7 (sharp, by linear programme)
+          sampling error is not included: see .interval()
         """
         question = ask(target, do, given, self._vocabulary)
         question = check_request(question, time_limit)
