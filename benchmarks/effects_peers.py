@@ -22,9 +22,7 @@ def gaussian_process(x, t, y):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # length scales of unused covariates reach their bound
         fits = [
-            GaussianProcessRegressor(kernel, normalize_y=True).fit(
-                (x[t == arm] - centre) / spread, y[t == arm]
-            )
+            GaussianProcessRegressor(kernel, normalize_y=True).fit((x[t == arm] - centre) / spread, y[t == arm])
             for arm in (0, 1)
         ]
 

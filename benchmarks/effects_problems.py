@@ -75,9 +75,7 @@ def null(x, rng):
 
 
 def faint(x, rng):
-    baseline = (
-        2 * np.sin(2 * x[0]) * x[1] + np.maximum(x[2] + x[3], x[4]) + 2 * (x[5] * x[6] > 0) + np.cos(3 * x[7])
-    )
+    baseline = 2 * np.sin(2 * x[0]) * x[1] + np.maximum(x[2] + x[3], x[4]) + 2 * (x[5] * x[6] > 0) + np.cos(3 * x[7])
     return 0.4 * x[2] - 0.3 * x[5], baseline, 0.3 + 0.25 * x[0]
 
 
@@ -86,8 +84,7 @@ def network(x, rng):
 
     def draw(inputs, width):
         hidden = np.tanh(
-            rng.normal(size=(width, inputs)) @ x[:inputs] / np.sqrt(inputs) * 1.5
-            + rng.normal(size=(width, 1))
+            rng.normal(size=(width, inputs)) @ x[:inputs] / np.sqrt(inputs) * 1.5 + rng.normal(size=(width, 1))
         )
         values = rng.normal(size=width) @ hidden
         return (values - values.mean()) / values.std()

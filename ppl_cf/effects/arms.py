@@ -23,7 +23,8 @@ _CONTROLS = {
     "placebo",
     "sham",
     "holdout",
-    "usual care"}
+    "usual care",
+}
 _CONTROL_PHRASE = re.compile(r"^(no|not)[ _]|^un(treated|exposed)$|^(control|placebo)[ _](group|arm)$")
 _TREATED = {"yes", "treated", "treatment", "treat", "exposed", "intervention"}
 
@@ -41,9 +42,7 @@ class Arms:
         check_present(codes < 0, column, name)
         keys, counts = list(spellings), np.bincount(codes)
         if len(keys) == 1:
-            raise DataError(
-                f"The treatment {name!r} is {spellings[keys[0]]!r} in every row. An effect needs two arms."
-            )
+            raise DataError(f"The treatment {name!r} is {spellings[keys[0]]!r} in every row. An effect needs two arms.")
         if len(keys) > MAX_ARMS:
             raise DataError(
                 f"The treatment {name!r} has {len(keys):,} different values, so it looks continuous. Only discrete "
@@ -51,8 +50,8 @@ class Arms:
             )
         if counts.min() < MIN_ROWS:
             raise DataError(
-                f"The treatment {name!r} is {spellings[keys[counts.argmin()]]!r} in only {counts.min()} of the rows, and "
-                f"an arm needs {MIN_ROWS}. Correct the label if it is a slip; else merge or remove that arm."
+                f"The treatment {name!r} is {spellings[keys[counts.argmin()]]!r} in only {counts.min()} of the rows, "
+                f"and an arm needs {MIN_ROWS}. Correct the label if it is a slip; else merge or remove that arm."
             )
         controls = [key for key in keys if key in _CONTROLS or _CONTROL_PHRASE.search(key)]
         if not controls and len(keys) == 2:
@@ -70,9 +69,7 @@ class Arms:
         known = self._numbers()
         for key, spelling in spellings.items():
             if key not in known:
-                raise DataError(
-                    f"The treatment {name!r} has no arm {spelling!r}. {suggestion(spelling, self.labels)}"
-                )
+                raise DataError(f"The treatment {name!r} has no arm {spelling!r}. {suggestion(spelling, self.labels)}")
         return np.array([known[key] for key in spellings], dtype=int)[codes]
 
     def contrast(self, treated: Any, control: Any) -> tuple[int, int]:

@@ -109,9 +109,7 @@ class _Balancing(Estimator):
                 f"{type(self).__name__} compares two. Keep two of them, or use EffectModel."
             )
         with fitting(self.seed):
-            x, t, y = (
-                torch.tensor(a, dtype=torch.float32) for a in (units.x.T, units.arm, schema.scaled(units.y))
-            )
+            x, t, y = (torch.tensor(a, dtype=torch.float32) for a in (units.x.T, units.arm, schema.scaled(units.y)))
             network = self._network(x.shape[1])
             self._train(network, x, t, y)
             _refit_output(network.double().requires_grad_(False), x, t, y)
@@ -147,9 +145,7 @@ class _Balancing(Estimator):
         """The paper's individual effect, which keeps the observed outcome and predicts only the other."""
         first, _ = self._schema().arms.contrast(treated, control)
         units = self._units(X, treatment, outcome)[0]
-        return np.where(units.arm == first, 1, -1) * (
-            units.y - np.choose(1 - units.arm, self._outcomes(units.x))
-        )
+        return np.where(units.arm == first, 1, -1) * (units.y - np.choose(1 - units.arm, self._outcomes(units.x)))
 
     def _train(self, network: _Network, x: torch.Tensor, t: torch.Tensor, y: torch.Tensor) -> None:
         batches = torch.randint(len(y), (self.steps, _BATCH))
@@ -164,9 +160,7 @@ class _Balancing(Estimator):
         with progress(self.steps, "Fitting", self.progress_bar) as bar:
             for rows in batches:
                 optimiser.zero_grad()
-                objective(
-                    network, x[rows], t[rows], y[rows], neighbours_y[rows], self.alpha, self.gamma
-                ).backward()
+                objective(network, x[rows], t[rows], y[rows], neighbours_y[rows], self.alpha, self.gamma).backward()
                 optimiser.step()
                 schedule.step()
                 bar.update()
@@ -177,9 +171,7 @@ class _Balancing(Estimator):
         for rows in chunks(0, x.shape[1]):
             phi = self.network_.phi(torch.tensor(x[:, rows].T, dtype=torch.float64))
             values[:, rows] = [self.network_(phi, phi.new_full((len(phi),), arm)).numpy() for arm in (0, 1)]
-        return self.schema_.origin + self.schema_.unit * (
-            values.clip(0, 1) if self.schema_.binary else values
-        )
+        return self.schema_.origin + self.schema_.unit * (values.clip(0, 1) if self.schema_.binary else values)
 
 
 class BalancingLinear(_Balancing):
@@ -277,9 +269,7 @@ def _refit_output(network: _Network, x: torch.Tensor, t: torch.Tensor, y: torch.
     """Replace the output layer, in place, by a ridge regression on what feeds it."""
     features, target = network.last_layer(network.phi(x.double()), t.double()), y.double()
     centred = features - features.mean(0)
-    weights = torch.linalg.solve(
-        centred.T @ centred + _RIDGE * torch.eye(centred.shape[1]), centred.T @ target
-    )
+    weights = torch.linalg.solve(centred.T @ centred + _RIDGE * torch.eye(centred.shape[1]), centred.T @ target)
     network.output.weight.copy_(weights)
     network.output.bias.copy_(target.mean() - features.mean(0) @ weights)
 

@@ -27,9 +27,7 @@ def labels(column: pd.Series, name: str) -> tuple[np.ndarray, dict[str, Any]]:
     try:
         codes, values = pd.factorize(column)
     except TypeError:
-        raise DataError(
-            f"Column {name!r} holds lists or other containers. Give each cell one value."
-        ) from None
+        raise DataError(f"Column {name!r} holds lists or other containers. Give each cell one value.") from None
     values = [value.item() if isinstance(value, np.generic) else value for value in values]
     folded, spellings = [label(value) for value in values], {}
     for index in np.argsort(np.bincount(codes[codes >= 0], minlength=len(values)), kind="stable"):
@@ -56,9 +54,7 @@ def numbers(column: pd.Series, name: str, required: bool = False) -> np.ndarray 
         return None
     if np.isinf(values).any():
         rows = listing(column.index[np.isinf(values)].tolist(), 3)
-        raise DataError(
-            f"Column {name!r} is infinite in rows {rows}. Correct those values, or mark them as missing."
-        )
+        raise DataError(f"Column {name!r} is infinite in rows {rows}. Correct those values, or mark them as missing.")
     return values
 
 
@@ -79,8 +75,9 @@ def _parsed(column: pd.Series, name: str, required: bool) -> np.ndarray | None:
         return np.append(values, np.nan)[codes]
     numeric = len(present) - len(unread) + sum(bool(_DRESSED_NUMBER.fullmatch(key)) for key in unread)
     if required or (numeric > 12 and numeric > 0.7 * len(present)):
+        examples = listing((spellings[key] for key in unread), 3)
         raise DataError(
-            f"Column {name!r} should hold numbers, but has text such as {listing((spellings[key] for key in unread), 3)}. "
+            f"Column {name!r} should hold numbers, but has text such as {examples}. "
             "Write plain numbers like 1234.5, and leave missing ones empty."
             + ("" if required else " If these are labels, convert the column with .astype('category').")
         )

@@ -37,16 +37,16 @@ def counterfactual_draws(
         factual, seen = _pick(arguments[0], arguments[2]), torch.tensor(y)[:, None]
         unit: Callable[..., torch.Tensor] = binary_unit if binary else continuous_unit
 
-        # Abduction: the mechanism can be inverted, so conditioning on the outcome fixes the noise.
+        # Abduction: the mechanism can be inverted, so given the outcome the noise's posterior is a point.
         if binary:
             chance = factual.clamp(1e-12, 1 - 1e-12)
             noise = torch.stack([(1 - seen) * chance, 1 - seen * (1 - chance)])
         else:
             noise = (seen - factual) / arguments[1][arguments[2]]
-        abducted = poutine.trace(poutine.block(pyro.condition(unit, {"noise": noise}), expose=["noise"]))
+        abducted = poutine.trace(lambda: pyro.sample("noise", dist.Delta(noise))).get_trace()
         # Action, then prediction with the same noise.
         acted = pyro.do(unit, {"treatment": torch.tensor(other)})
-        return poutine.replay(acted, trace=abducted.get_trace(*arguments))(*arguments).numpy()
+        return poutine.replay(acted, trace=abducted)(*arguments).numpy()
 
 
 def _pick(means: torch.Tensor, arm: torch.Tensor) -> torch.Tensor:

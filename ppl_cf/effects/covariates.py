@@ -39,11 +39,7 @@ class Numeric:
     def of(cls, name: str, values: np.ndarray) -> "Numeric":
         present = values[~np.isnan(values)]
         low, median, high = np.quantile(present, [0.05, 0.5, 0.95], method="nearest")
-        reach = (
-            2 * (high - low) or 2 * np.median(np.abs(present[present != median] - median))
-            if np.ptp(present)
-            else 1
-        )
+        reach = 2 * (high - low) or 2 * np.median(np.abs(present[present != median] - median)) if np.ptp(present) else 1
         fences = np.array([-_fence(-present, -low, reach), _fence(present, high, reach)])
         column = cls(name, fences, float(median), 0, 1, np.zeros(2), 0)
         drawn_in = column._drawn_in(present)
@@ -79,9 +75,7 @@ class Numeric:
 
     def _drawn_in(self, values: np.ndarray) -> np.ndarray:
         inside, unit = np.clip(values, *self.fences), _SQUEEZE * np.ptp(self.fences)
-        return inside + np.sign(values - inside) * unit * np.minimum(
-            np.log1p(np.abs(values - inside) / unit), 2
-        )
+        return inside + np.sign(values - inside) * unit * np.minimum(np.log1p(np.abs(values - inside) / unit), 2)
 
 
 @dataclass
@@ -97,9 +91,7 @@ class Categorical:
     def of(cls, name: str, codes: np.ndarray, spellings: dict[str, object]) -> "Categorical":
         shares = np.bincount(codes + 1) / len(codes)
         first = 0 if shares[0] else 1
-        return cls(
-            name, ["", *spellings][first:], ["missing", *map(str, spellings.values())][first:], shares[first:]
-        )
+        return cls(name, ["", *spellings][first:], ["missing", *map(str, spellings.values())][first:], shares[first:])
 
     @property
     def width(self) -> int:
@@ -141,10 +133,7 @@ class Covariates:
     def spans(self) -> dict[str, slice]:
         """Where each column lies among the encoded ones."""
         ends = np.cumsum([column.width for column in self.columns]).tolist()
-        return {
-            column.name: slice(end - column.width, end)
-            for column, end in zip(self.columns, ends, strict=True)
-        }
+        return {column.name: slice(end - column.width, end) for column, end in zip(self.columns, ends, strict=True)}
 
     def encode(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """The encoded table as (columns, rows), and how far each row lies from anything seen, from 0 to 1."""

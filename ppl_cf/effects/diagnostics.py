@@ -76,9 +76,7 @@ class Diagnostics:
 
     def summary(self, contrasts: list[tuple[int, int]], prob: float) -> Summary:
         schema, units, posterior = self.schema, self.units, self.posterior
-        groups = np.vstack(
-            [np.ones(len(units.y), dtype=bool), units.arm == np.arange(len(schema.arms))[:, None]]
-        )
+        groups = np.vstack([np.ones(len(units.y), dtype=bool), units.arm == np.arange(len(schema.arms))[:, None]])
         averages = schema.unit * posterior.average_effects(units.x, np.zeros(len(units.y)), contrasts, groups)
         rows = {}
         for contrast, draws in zip(contrasts, averages, strict=True):
@@ -87,9 +85,7 @@ class Diagnostics:
                     draws[group], prob, (-schema.unit, schema.unit) if schema.binary else None
                 )
                 rows[schema.arms.describe(contrast), name] = mean, draws[group].std(), lower, upper
-        effects = pd.DataFrame(
-            rows.values(), pd.MultiIndex.from_tuples(rows), ["mean", "sd", "lower", "upper"]
-        )
+        effects = pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows), ["mean", "sd", "lower", "upper"])
         overlap = self.overlap()
         scale = ", on the probability scale" if schema.binary and schema.unit == 1 else ""
         title = f"Effect of {schema.treatment} on {schema.outcome}{scale}, from {len(units.y):,} rows"
@@ -132,15 +128,9 @@ class Diagnostics:
         """Standardised mean differences between two arms: of the covariates, of Phi, and after weighting."""
         units, overlap = self.sample(20_000), self.posterior.overlap
         log_odds, surface = overlap.log_odds(units.x), self.posterior.ensemble.surfaces[0]
-        names = [
-            name
-            for name, span in self.schema.covariates.spans().items()
-            for _ in range(span.start, span.stop)
-        ]
+        names = [name for name, span in self.schema.covariates.spans().items() for _ in range(span.start, span.stop)]
         phi = surface.representation.common(overlap.inputs(units.x, log_odds).astype(float))
-        influence = np.abs(surface.weights[:, surface.representation.tilt_count :].mean(2)).max(0) * phi.std(
-            1
-        )
+        influence = np.abs(surface.weights[:, surface.representation.tilt_count :].mean(2)).max(0) * phi.std(1)
         influence[: 1 + surface.representation.extra] = 0
         plain = np.array([units.arm == arm for arm in contrast], dtype=float)
         weighted = plain / np.maximum(expit(log_odds[list(contrast)]), 0.01)
@@ -172,9 +162,7 @@ class Diagnostics:
         else:
             noise = self.posterior.noise[units.arm] * relative_noise(self.posterior.spread, units.x)[:, None]
             replicated = means + noise * rng.standard_normal(means.shape)
-            log_likelihood = -0.5 * ((y - means) / noise) ** 2 - np.log(
-                noise * schema.unit * np.sqrt(2 * np.pi)
-            )
+            log_likelihood = -0.5 * ((y - means) / noise) ** 2 - np.log(noise * schema.unit * np.sqrt(2 * np.pi))
         return schema.origin + schema.unit * replicated, log_likelihood
 
     def to_arviz(self, contrasts: list[tuple[int, int]], max_rows: int | None) -> Any:
@@ -182,17 +170,10 @@ class Diagnostics:
         rows = np.sort(np.random.default_rng(0).permutation(total)[:max_rows])
         most = MAX_ARVIZ_CELLS // (2 + len(contrasts))
         if len(rows) > most:
-            raise TooLargeError(
-                f"Draws for {len(rows):,} rows would take gigabytes. Pass max_rows={most} or fewer."
-            )
+            raise TooLargeError(f"Draws for {len(rows):,} rows would take gigabytes. Pass max_rows={most} or fewer.")
         units, everyone = self.units.take(rows), np.ones((1, total), dtype=bool)
-        ate = (
-            schema.unit
-            * self.posterior.average_effects(self.units.x, np.zeros(total), contrasts, everyone)[:, 0]
-        )
-        effect = schema.unit * self.posterior.draws(units.x, self.posterior.mixtures(contrasts)).transpose(
-            1, 0, 2
-        )
+        ate = schema.unit * self.posterior.average_effects(self.units.x, np.zeros(total), contrasts, everyone)[:, 0]
+        effect = schema.unit * self.posterior.draws(units.x, self.posterior.mixtures(contrasts)).transpose(1, 0, 2)
         by_contrast = ["contrast"] if len(contrasts) > 1 else []
         posterior = {"ate": ate, "effect": effect} if by_contrast else {"ate": ate[0], "effect": effect[:, 0]}
         if not schema.binary:
@@ -211,8 +192,7 @@ class Diagnostics:
             "log_likelihood": {name: log_likelihood},
         }
         groups = {
-            group: {key: np.moveaxis(a, -1, 0)[None] for key, a in arrays.items()}
-            for group, arrays in draws.items()
+            group: {key: np.moveaxis(a, -1, 0)[None] for key, a in arrays.items()} for group, arrays in draws.items()
         }
         arms = np.array([str(label) for label in schema.arms.labels])
         groups |= {"observed_data": {name: units.y}, "constant_data": {"treatment": arms[units.arm]}}
@@ -233,7 +213,7 @@ class Diagnostics:
         extreme = int((np.abs(self.schema.scaled(self.units.y)) > 10).sum())
         if extreme:
             notes.append(
-                f"{extreme:,} of the outcomes are extreme. They count in full in the averages: check that they are real."
+                f"{extreme:,} of the outcomes are extreme. They count in the averages: check that they are real."
             )
         return notes
 

@@ -30,9 +30,7 @@ class Estimator:
     def _covariates(self, data: Any, nonempty: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The encoded rows of `data` and their novelty; for None, the training rows."""
         schema = self._schema()
-        x, novelty = (
-            (self.units_.x, np.zeros(len(self.units_.y))) if data is None else schema.read_covariates(data)
-        )
+        x, novelty = (self.units_.x, np.zeros(len(self.units_.y))) if data is None else schema.read_covariates(data)
         if nonempty and not len(novelty):
             raise DataError("The table has no rows to average over.")
         return x, novelty

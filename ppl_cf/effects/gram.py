@@ -101,7 +101,5 @@ class Layer:
 
     def log_evidence(self) -> float:
         """The log likelihood with the weights integrated out, up to a constant."""
-        misfit = (
-            self.gram.yy / self.noise + self.gram.rows * np.log(self.noise)
-        ).sum() - self.shift @ self.mean
+        misfit = (self.gram.yy / self.noise + self.gram.rows * np.log(self.noise)).sum() - self.shift @ self.mean
         return float(-misfit / 2 - np.log(self.root.diagonal() * self.columns.scale).sum())

@@ -66,17 +66,13 @@ class Grower:
             return np.unique(knots[np.minimum(places, len(knots) - 1)]).tolist()
 
         atoms = [Factor(column, shape) for shape in POWERS]
-        atoms += [
-            Factor(column, ABOVE, knot) for knot in at(0.04, 0.12, 0.25, 0.38, 0.5, 0.62, 0.75, 0.88, 0.96)
-        ]
+        atoms += [Factor(column, ABOVE, knot) for knot in at(0.04, 0.12, 0.25, 0.38, 0.5, 0.62, 0.75, 0.88, 0.96)]
         if len(knots) > 3:
             shapes = (terms.RISE, terms.FALL, terms.BUMP)
             atoms += [Factor(column, shape, knot) for shape in shapes for knot in at(0.2, 0.5, 0.8)]
         return atoms
 
-    def _matching(
-        self, kept: list[Product], residual: np.ndarray, weight: np.ndarray, size: int
-    ) -> list[Product]:
+    def _matching(self, kept: list[Product], residual: np.ndarray, weight: np.ndarray, size: int) -> list[Product]:
         """Extend parts of the products in use by the factor that best matches the residuals."""
         parts = [product for product in kept if len(product) < MAX_FACTORS]
         parts += [_without(product, place) for product in kept for place in range(len(product))]
@@ -98,9 +94,7 @@ class Grower:
             )
             for rows in self.arms
         ]
-        match, parent_match, norm, overlap, parent_norm = (
-            np.array(sums) for sums in zip(*by_arm, strict=True)
-        )
+        match, parent_match, norm, overlap, parent_norm = (np.array(sums) for sums in zip(*by_arm, strict=True))
         # Score what an atom adds to its parent, within each arm and in all together.
         share = overlap / (parent_norm + 1e-6)
         match, norm = match - share * parent_match, np.maximum(norm - share * overlap, 1e-4 * norm) + 1
@@ -121,9 +115,7 @@ class Grower:
             forms = [atom, self.atoms[first]] if not parent else [atom]
             if atom.shape == ABOVE and parent:
                 forms.append(atom._replace(shape=BELOW))
-            if all(
-                other.column != atom.column or (other.shape in STEPS and other != atom) for other in parent
-            ):
+            if all(other.column != atom.column or (other.shape in STEPS and other != atom) for other in parent):
                 found += [_with(parent, form) for form in forms] + ([parent] if parent else [])
         return list(dict.fromkeys(found))[:size]
 

@@ -86,9 +86,7 @@ class EffectModel(Estimator):
         check_weight("balance", self.balance)
         schema, units = read_training(X, treatment, outcome, covariates)
         with fitting(self.seed) as rng, progress(None, "Fitting", self.progress_bar) as bar:
-            posterior = Posterior.fit(
-                units.x, units.arm, schema.scaled(units.y), schema.binary, self.balance, rng, bar
-            )
+            posterior = Posterior.fit(units.x, units.arm, schema.scaled(units.y), schema.binary, self.balance, rng, bar)
         self.schema_, self.units_, self.posterior_ = schema, units, posterior
         return self
 
@@ -112,9 +110,7 @@ class EffectModel(Estimator):
     def ate(self, X: Any = None, *, treated: Any = None, control: Any = None) -> float:
         """The mean effect over the rows. Pass the treated rows for the effect on the treated."""
         contrast = self._schema().arms.contrast(treated, control)
-        return float(
-            self.schema_.unit * self.posterior_.effect(*self._covariates(X, nonempty=True), contrast).mean()
-        )
+        return float(self.schema_.unit * self.posterior_.effect(*self._covariates(X, nonempty=True), contrast).mean())
 
     def ate_interval(
         self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
@@ -123,9 +119,7 @@ class EffectModel(Estimator):
         check_prob(prob)
         contrast = self._schema().arms.contrast(treated, control)
         x, novelty = self._covariates(X, nonempty=True)
-        draws = self.posterior_.average_effects(
-            x, novelty, [contrast], np.ones((1, len(novelty)), dtype=bool)
-        )
+        draws = self.posterior_.average_effects(x, novelty, [contrast], np.ones((1, len(novelty)), dtype=bool))
         _, lower, upper = self._effect_interval(draws[0, 0], prob)
         return float(lower), float(upper)
 
@@ -164,21 +158,15 @@ class EffectModel(Estimator):
         units, novelty, index = self._units(X, treatment, outcome)
         schema, posterior, arms = self.schema_, self.posterior_, self.schema_.arms
         first, second = (
-            (1, 0)
-            if len(arms) == 2 and treated is None and control is None
-            else arms.contrast(treated, control)
+            (1, 0) if len(arms) == 2 and treated is None and control is None else arms.contrast(treated, control)
         )
         other, y = np.where(units.arm == first, second, first), schema.scaled(units.y)
         limits = np.empty((3, len(y)))
         for rows, means in posterior.outcomes(units.x, novelty, np.eye(len(arms))):
-            draws = counterfactual_draws(
-                means, posterior.noise, units.arm[rows], y[rows], other[rows], schema.binary
-            )
+            draws = counterfactual_draws(means, posterior.noise, units.arm[rows], y[rows], other[rows], schema.binary)
             limits[:, rows] = interval(draws, prob, (0, 1) if schema.binary else None)
         result = pd.DataFrame(schema.origin + schema.unit * limits.T, index, ["mean", "lower", "upper"])
-        return (
-            result if len(arms) == 2 else result.assign(treatment=np.array(arms.labels, dtype=object)[other])
-        )
+        return result if len(arms) == 2 else result.assign(treatment=np.array(arms.labels, dtype=object)[other])
 
     def summary(self, prob: float = 0.9, *, treated: Any = None, control: Any = None) -> Summary:
         """The ATE and ATT of one contrast or of all, overlap, convergence, and what drives the effect."""

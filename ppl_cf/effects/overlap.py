@@ -40,6 +40,4 @@ class Overlap:
 
     def emptiness(self, log_odds: np.ndarray) -> np.ndarray:
         """As (arms, rows): near 1 where the arm has no rows of like propensity, and near 0 where it has a few."""
-        return np.exp(
-            -np.array([np.interp(s, _GRID, count) for s, count in zip(log_odds, self.counts, strict=True)])
-        )
+        return np.exp(-np.array([np.interp(s, _GRID, count) for s, count in zip(log_odds, self.counts, strict=True)]))

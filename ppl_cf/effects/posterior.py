@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import expit, ndtri
 from tqdm import tqdm
 
+from ppl_cf.effects.averaging import standard_draws
 from ppl_cf.effects.covariates import on_grid
-from ppl_cf.effects.fitting import fit_outcome, standard_draws
+from ppl_cf.effects.fitting import fit_outcome
 from ppl_cf.effects.likelihood import Binary, Continuous
 from ppl_cf.effects.overlap import Overlap
 from ppl_cf.effects.representation import Ensemble, Surface, chunks
@@ -44,19 +45,18 @@ class Posterior:
     ) -> "Posterior":
         y = on_grid(y)
         # One fixed order makes the result the same however the table was sorted.
-        order = np.lexsort((sum(column * np.sqrt(place + 2.0) for place, column in enumerate(x)), y, arm))
+        fingerprint = np.zeros(len(y))
+        for place, column in enumerate(x):
+            fingerprint += column * np.sqrt(place + 2.0)
+        order = np.lexsort((fingerprint, y, arm))
         x, arm, y = x[:, order], arm[order], y[order]
         overlap = Overlap.fit(x, arm, rng)
         rows = Rows(overlap.inputs(x, overlap.log_odds(x)), arm, y)
-        fit = fit_outcome(
-            rows, len(overlap.surfaces), Binary() if binary else Continuous(y), balance, rng, bar
-        )
+        fit = fit_outcome(rows, len(overlap.surfaces), Binary() if binary else Continuous(y), balance, rng, bar)
         ignorance = _IGNORANCE[binary] * standard_draws(len(fit.noise), fit.noise.shape[1], rng)
         return cls(binary=binary, overlap=overlap, ignorance=ignorance, **fit._asdict())
 
-    def outcomes(
-        self, x: np.ndarray, novelty: np.ndarray, mixtures: np.ndarray
-    ) -> Iterator[tuple[slice, np.ndarray]]:
+    def outcomes(self, x: np.ndarray, novelty: np.ndarray, mixtures: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """For each run of rows, draws of weighted sums of the arms' outcomes, as (mixtures, rows, draws)."""
         arms = np.flatnonzero(mixtures.any(0))
         # Without a link, arms can be combined first, and all that they share then cancels.
@@ -73,9 +73,7 @@ class Posterior:
 
     def draws(self, x: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
         """All of `outcomes` at once, for training rows."""
-        return np.concatenate(
-            [values for _, values in self.outcomes(x, np.zeros(x.shape[1]), mixtures)], axis=1
-        )
+        return np.concatenate([values for _, values in self.outcomes(x, np.zeros(x.shape[1]), mixtures)], axis=1)
 
     def effect(self, x: np.ndarray, novelty: np.ndarray, contrast: tuple[int, int]) -> np.ndarray:
         """The posterior mean effect on each row."""
@@ -99,14 +97,13 @@ class Posterior:
     def average_effects(
         self, x: np.ndarray, novelty: np.ndarray, contrasts: list[tuple[int, int]], groups: np.ndarray
     ) -> np.ndarray:
-        """Draws of each contrast's mean in each group, as (contrasts, groups, draws); `groups` flags their rows."""
+        """Mean effects as (contrasts, groups, draws), where `groups` flags the rows of each group."""
         mixtures = self.mixtures(contrasts)
         if len(contrasts) == 1:
             totals = sum(groups[:, rows] @ values for rows, values in self.outcomes(x, novelty, mixtures))
         else:
             by_arm = sum(
-                groups[:, rows] @ values
-                for rows, values in self.outcomes(x, novelty, np.eye(len(self.noise)))
+                groups[:, rows] @ values for rows, values in self.outcomes(x, novelty, np.eye(len(self.noise)))
             )
             totals = np.tensordot(mixtures, by_arm, 1)
         return totals / groups.sum(1, keepdims=True)

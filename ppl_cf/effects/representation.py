@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from ppl_cf.effects import smooth, terms
 from ppl_cf.effects.terms import Product
 
 WAVES = 18
-CHUNK = 4096
+CHUNK = 2048
 SLOPE_GRID = np.linspace(-10, 10, 801)
 
 
@@ -77,14 +78,31 @@ class Representation:
         """The present value of each direction's entry that has a tilt."""
         return np.concatenate([np.zeros(0), *(curve.direction[curve.tilted] for curve in self.curves)])
 
+    def only(self, used: np.ndarray) -> tuple["Representation", np.ndarray]:
+        """Drop the parts that have no feature in the mask `used`, and say which features are left."""
+        tilts = [len(curve.tilted) for curve in self.curves]
+        sizes = [*tilts, 1 + self.extra, len(self.linear), *[3 + WAVES] * len(self.curves)]
+        sizes += [len(kernel.whitener) for kernel in self.kernels]
+        *parts, products = np.split(used, np.cumsum(sizes))
+        needed = iter([bool(part.any()) for part in parts])
+        tilted, _, linear = [next(needed) for _ in tilts], next(needed), next(needed)
+        curves = [next(needed) or moves for moves in tilted]
+        kernels = list(needed)
+        rest = Representation(
+            self.linear if linear else self.linear[:0],
+            self.extra,
+            list(compress(self.curves, curves)),
+            list(compress(self.kernels, kernels)),
+            list(compress(self.products, products)),
+        )
+        return rest, np.append(np.repeat([*curves, True, linear, *curves, *kernels], sizes), products)
+
     def common(self, inputs: np.ndarray) -> np.ndarray:
         """The features that are the same in every arm: all but the tilts."""
         x, extra = np.split(inputs, [len(inputs) - self.extra])
         parts = [np.ones((1, x.shape[1])), extra, self.linear @ x]
         parts += [curve.basis(curve.project(x)) for curve in self.curves]
-        return np.concatenate(
-            [*parts, *(kernel(x) for kernel in self.kernels), terms.evaluate(self.products, x)]
-        )
+        return np.concatenate([*parts, *(kernel(x) for kernel in self.kernels), terms.evaluate(self.products, x)])
 
     def tilts(self, inputs: np.ndarray, arm: int) -> np.ndarray:
         x = inputs[: len(inputs) - self.extra]
@@ -103,20 +121,22 @@ class Surface:
     weights: np.ndarray
 
     def __call__(self, inputs: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
-        """Draws of weighted sums of the arms, as (mixtures, rows, draws), for `mixtures` as (mixtures, arms)."""
-        tilts, common = np.split(self.weights, [self.representation.tilt_count], axis=1)
-        features = self.representation.common(inputs)
-        values = np.empty((len(mixtures), inputs.shape[1], self.weights.shape[2]))
-        for total, mixture in zip(values, mixtures, strict=True):
-            arms, weights = np.flatnonzero(mixture), np.tensordot(mixture, common, 1)
-            used = weights.any(1)
-            left = np.concatenate([features[used], *(self.representation.tilts(inputs, arm) for arm in arms)])
-            np.matmul(
-                left.T,
-                np.concatenate([weights[used], *(mixture[arm] * tilts[arm] for arm in arms)]),
-                out=total,
-            )
+        """Draws of weighted sums of the arms, as (mixtures, rows, draws). `mixtures` is (mixtures, arms)."""
+        count = self.representation.tilt_count
+        mixed = np.tensordot(mixtures, self.weights, 1)
+        # What two arms share cancels in their difference, and need not be computed.
+        phi, kept = self.representation.only(np.append(np.ones(count, dtype=bool), mixed[:, count:].any((0, 2))))
+        values = phi.common(inputs).T @ mixed[:, kept][:, count:]
+        for arm in np.flatnonzero(mixtures.any(0)).tolist() if count else []:
+            moved = phi.tilts(inputs, arm).T @ self.weights[arm, :count]
+            for place in np.flatnonzero(mixtures[:, arm]):
+                values[place] += mixtures[place, arm] * moved
         return values
+
+    def pruned(self) -> "Surface":
+        """The same function, without the parts that have no weight."""
+        phi, kept = self.representation.only(np.abs(self.weights).max((0, 2)) > 0)
+        return Surface(phi, self.weights[:, kept])
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """For a surface with one arm and one draw, its value at each row."""
@@ -140,7 +160,9 @@ class Ensemble:
 
     def mean(self, inputs: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
         """The mean of those draws, at a fraction of their cost."""
-        means = [Surface(s.representation, s.weights.mean(2, keepdims=True))(inputs, mixtures)[..., 0] for s in self.surfaces]
+        means = [
+            Surface(s.representation, s.weights.mean(2, keepdims=True))(inputs, mixtures)[..., 0] for s in self.surfaces
+        ]
         return np.average(means, axis=0, weights=[surface.weights.shape[2] for surface in self.surfaces])
 
 

@@ -1,4 +1,4 @@
-"""Average over what the last layer holds: which products, which smooth blocks and how large, and the noise."""
+"""Average over what the last layer holds: which products, which smooth blocks, and how much noise."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Block(NamedTuple):
     cost: float
     family: str = ""
     price: float = 0.0
+    straight: bool = False
 
 
 @dataclass
@@ -61,21 +62,19 @@ class Sampler:
         state.on = {key: choice for key, choice in state.on.items() if key[0] in self.blocks}
 
     def layer(self, with_terms: bool = True) -> Layer:
-        """The posterior of the weights now in the model: the tilts', the fixed ones, the blocks', then the terms'."""
+        """The posterior of the weights now in the model: tilts, fixed ones, blocks, then terms."""
         sizes = np.concatenate([np.zeros(0, dtype=int), *self.state.tilts])
         parts = [Columns(np.arange(len(sizes)), np.full(len(sizes), SHARED), TILT_SCALES[sizes]), self.fixed]
         for (name, head), (profile, amplitude) in self.state.on.items():
             block = self.blocks[name]
             parts.append(
-                Columns(
-                    block.features, np.full(len(block.features), head), amplitude * block.profiles[profile]
-                )
+                Columns(block.features, np.full(len(block.features), head), amplitude * block.profiles[profile])
             )
         if with_terms and self.state.terms:
             first = self.gram.xy.shape[1] - len(self.pool.products)
-            products, heads, sizes = zip(*self.state.terms, strict=True)
+            products, heads, classes = zip(*self.state.terms, strict=True)
             places = np.array([first + self.pool.place[product] for product in products])
-            parts.append(Columns(places, np.array(heads), term_scales(self.state.noise)[list(sizes)]))
+            parts.append(Columns(places, np.array(heads), term_scales(self.state.noise)[list(classes)]))
         return Layer(self.gram, self.loadings, self.state.noise, Columns.join(parts))
 
     def log_posterior(self) -> float:
@@ -97,7 +96,7 @@ class Sampler:
         self._move_blocks(share)
         layer, on = self.layer(), self.state.on
         first = sum(map(len, self.state.tilts)) + len(self.fixed.feature)
-        keys = [(name, head) for name in self.blocks for head in range(len(self.loadings))]
+        keys = [(name, head) for name, block in self.blocks.items() for head in self._heads(block)]
         for index in self.rng.permutation(len(keys))[: int(np.ceil(share * len(keys)))]:
             key = keys[index]
             block, before = self.blocks[key[0]], on.get(key)
@@ -150,7 +149,7 @@ class Sampler:
         self.state.noise = np.maximum(noise, max(1e-6, 1e-9 * rows.sum()))  # keeps Cholesky factors sound
 
     def _evidence_if_off(self, layer: Layer, block: Block, head: int) -> tuple[np.ndarray, np.ndarray]:
-        """The information and shift that the data give a block's weights, once the rest are integrated out."""
+        """The information and shift that the data give a block's weights, with the rest integrated out."""
         load, span = self.loadings[head], slice(block.features[0], block.features[-1] + 1)
         cross = np.einsum("a,aij->ij", load, layer.cross[:, :, span])
         known = layer.whiten(cross)
@@ -167,12 +166,12 @@ class Sampler:
 
     def _move_blocks(self, share: float) -> None:
         """Let blocks change head. Switching one off and another on would pass through a far worse fit."""
-        on, heads = self.state.on, range(len(self.loadings))
-        for name, head in list(on) if len(heads) > 1 else []:
+        on = self.state.on
+        for name, head in list(on) if len(self.loadings) > 1 else []:
             block = self.blocks[name]
             if self.rng.random() < share * (2 if len(block.features) < 30 else 0.3):
                 del on[name, head]
-                layer, free = self.layer(), [other for other in heads if (name, other) not in on]
+                layer, free = self.layer(), [other for other in self._heads(block) if (name, other) not in on]
                 log_odds = np.array([self._log_odds(block, h, *self._evidence_if_off(layer, block, h)) for h in free])
                 choice = (log_odds + self.rng.gumbel(size=log_odds.shape)).argmax()
                 place, profile, amplitude = map(int, np.unravel_index(choice, log_odds.shape))
@@ -199,6 +198,9 @@ class Sampler:
         return log_evidence - np.log(log_evidence.size) - self._cost(block, head)
 
     def _cost(self, block: Block, head: int) -> float:
-        """The arms' heads split one share of the prior, and a contrast that bends both arms gets less."""
-        bends_both = self.loadings[head].min() < 0
-        return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0) + 1.5 * bends_both
+        """The arms' heads split one share of the prior."""
+        return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0)
+
+    def _heads(self, block: Block) -> list[int]:
+        """Only lines enter the contrast: a curve there would bend one arm to mirror the other."""
+        return [head for head, load in enumerate(self.loadings) if block.straight or load.min() >= 0]

@@ -11,15 +11,16 @@ from scipy.linalg import lapack, solve_triangular
 from ppl_cf.effects import smooth
 from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer, head_loadings
 from ppl_cf.effects.growth import Grower
-from ppl_cf.effects.likelihood import Binary, Likelihood
-from ppl_cf.effects.representation import SLOPE_GRID, WAVES, Curve, Kernel, Representation, chunks
+from ppl_cf.effects.likelihood import Likelihood, Working
+from ppl_cf.effects.representation import SLOPE_GRID, WAVES, Curve, Kernel, Representation, Surface, chunks
 from ppl_cf.effects.sampler import TILT_SCALES, Block, Sampler, State
 from ppl_cf.effects.selection import Pool
 from ppl_cf.effects.terms import STEPS
 from ppl_cf.effects.variational import Learned
 
 MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_CENTRES = 128, 100, 6, (130, 70, 60)
-BROAD, COST, WAVE, PROP = 1.2, 2.0, 2.5, 2.0
+# Minus the log prior odds that a block is in the model.
+_LINE_COST, _BEND_COST, _WAVES_COST, _DENSE_COST = 0.5, 1.0, 2.5, 2.0
 _LENGTHS = torch.tensor([0.4, 0.8, 1.6], dtype=torch.float64)
 
 
@@ -55,54 +56,48 @@ class Search:
         self.state = State(np.ones(self.loadings.shape[1]))
         self.fit = np.full(len(rows.y), likelihood.start(rows.y))
         self.precision = np.ones(len(rows.y))  # of each row's noise, relative to its arm's
+        self.pool_size = int(np.clip(len(rows.y) / 10, 160, 260))
         self.coefficients = np.zeros(0)
         self.weights = np.zeros((0, 0))
-        self.log_posterior = -np.inf
+        self.log_posterior, self.offset = -np.inf, 0.0
 
     def fork(self) -> "Search":
         other = copy.copy(self)
         other.state = copy.deepcopy(self.state)
         return other
 
-    def working(self) -> tuple[np.ndarray, np.ndarray]:
-        """The target and the weight of each row."""
-        target, weight = self.likelihood.working(
-            self.rows.y, self.fit, self.state.noise[self.rows.arm] / self.precision
-        )
-        return target, weight * self.precision
+    def working(self) -> Working:
+        variance = self.state.noise[self.rows.arm] / self.precision
+        working = self.likelihood.working(self.rows.y, self.fit, variance)
+        return working._replace(weight=working.weight * self.precision)
 
-    def grow(self, rounds: int, size: int, patience: int = 2) -> None:
+    def grow(self, rounds: int, patience: int = 2) -> None:
         """Search until `patience` rounds in a row bring no progress."""
         best, idle = -np.inf, 0
         for _ in range(rounds):
-            self.propose(size)
+            self.propose(self.pool_size)
             sampler = self.sampler()
             for _ in range(2):
                 sampler.sweep_terms(1, spare=12)
                 layer = self.settle(sampler, share=0.7)
             self.adopt(sampler, layer)
-            progress = self.log_posterior
-            if isinstance(self.likelihood, Binary):  # its target moves with the fit, and the evidence with it
-                progress = float((self.rows.y * self.fit - np.logaddexp(0, self.fit)).sum())
-            idle = idle + 1 if progress < best + 3 else 0
-            best = max(best, progress)
+            idle = idle + 1 if self.log_posterior < best + 3 else 0
+            best = max(best, self.log_posterior)
             if idle >= patience:
                 break
 
     def propose(self, size: int) -> None:
-        target, weight = self.working()
+        target, weight, _ = self.working()
         in_use = [
             (term.product, term.head, float(coefficient))
             for term, coefficient in zip(self.state.terms, self.coefficients, strict=True)
         ]
-        products = self.grower.propose(
-            in_use, target - self.fit, weight / self.state.noise[self.rows.arm], size
-        )
+        products = self.grower.propose(in_use, target - self.fit, weight / self.state.noise[self.rows.arm], size)
         self.representation = replace(self.representation, products=products)
 
     def sampler(self) -> Sampler:
         """A sampler on the present features, from one pass over the rows."""
-        target, weight = self.working()
+        target, weight, self.offset = self.working()
         gram, entries = None, self.representation.tilted_entries
         for arm, piece in self.rows.pieces():
             features = self.representation(self.rows.inputs[:, piece].astype(float, copy=False), arm)
@@ -132,25 +127,18 @@ class Search:
 
     def adopt(self, sampler: Sampler, layer: Layer) -> None:
         """Move the fit to the posterior mean of `layer`, and drop the products that it does not use."""
-        self.log_posterior = sampler.log_posterior()
+        self.log_posterior = sampler.log_posterior() + self.offset
         self.coefficients = layer.mean[len(layer.mean) - len(self.state.terms) :]
-        self.representation, self.weights = self.pruned(self.weights_of(layer))
+        first = layer.gram.xy.shape[1] - len(self.representation.products)
+        used = np.isin(np.arange(layer.gram.xy.shape[1]), layer.columns.feature)
+        used[:first] = True  # smooth blocks that are off may come back
+        self.representation, self.weights = self.representation.only(used)[0], self.weights_of(layer)[:, used]
         self.fit = self.predict(self.rows)
 
     def predict(self, rows: Rows) -> np.ndarray:
-        phi, inputs = self.representation, rows.inputs
-        return np.concatenate(
-            [self.weights[arm] @ phi(inputs[:, piece].astype(float), arm) for arm, piece in rows.pieces()]
-        )
-
-    def pruned(self, weights: np.ndarray) -> tuple[Representation, np.ndarray]:
-        """The representation and the weights, as (arms, features, ...), less the products that have none."""
-        products = self.representation.products
-        first = weights.shape[1] - len(products)
-        used = weights.reshape(*weights.shape[:2], -1).any((0, 2))
-        used[:first] = True
-        kept = [product for product, use in zip(products, used[first:], strict=True) if use]
-        return replace(self.representation, products=kept), weights[:, used]
+        surface, arms = Surface(self.representation, self.weights[..., None]), np.eye(len(self.weights))
+        fits = [surface(rows.inputs[:, piece].astype(float), arms[[arm]]) for arm, piece in rows.pieces()]
+        return np.concatenate(fits, axis=1)[0, :, 0]
 
     def fixed(self) -> Columns:
         """Weights that are never shrunk away: each arm's level and the extra features."""
@@ -159,9 +147,7 @@ class Search:
         level = 10.0 if self.likelihood.has_noise else 2.5
         return Columns.join(
             [
-                Columns(
-                    tilts + np.arange(1 + extra), np.full(1 + extra, SHARED), np.array([10.0] + [PROP] * extra)
-                ),
+                Columns(tilts + np.arange(1 + extra), np.full(1 + extra, SHARED), np.array([10.0] + [2.0] * extra)),
                 Columns(np.full(len(own), tilts), own, np.full(len(own), level)),
             ]
         )
@@ -180,7 +166,7 @@ class Search:
             for direction, rate, z in zip(directions, rates, directions @ self.x, strict=True)
         ]
         self.curve_names = [f"direction {k}" for k in learned.kept] + [f"axis {j}" for j in axes]
-        metrics = [*learned.relevance, np.sqrt(BROAD * influence / influence.sum())]
+        metrics = [*learned.relevance, np.sqrt(1.2 * influence / influence.sum())]
         prices = [*learned.kernel_prices, 0.0]
         useful = [k for k, metric in enumerate(metrics) if metric.max() > 0.12 or prices[k] > 3 or k == 2]
         self.kernel_prices = {f"kernel {k}": prices[k] for k in useful}
@@ -189,7 +175,11 @@ class Search:
 
     def borrow_smooth(self, other: "Search") -> None:
         """Take another chain's smooth features."""
-        self.learned, self.curve_names, self.kernel_prices = other.learned, other.curve_names, other.kernel_prices
+        self.learned, self.curve_names, self.kernel_prices = (
+            other.learned,
+            other.curve_names,
+            other.kernel_prices,
+        )
         self.representation = replace(other.representation, products=self.representation.products)
 
     def influence(self) -> np.ndarray:
@@ -237,7 +227,7 @@ class Search:
         self.representation = replace(self.representation, curves=curves)
 
     def _hold_lengths(self, gram: Gram) -> None:
-        """Let a direction turn but not shrink, or its prior would shrink it and the weights make up for it."""
+        """Let a direction turn but not shrink, which would escape its prior at no cost in fit."""
         start = 0
         for curve in self.representation.curves:
             if len(curve.tilted):
@@ -267,24 +257,25 @@ class Search:
 
         def add(name: str, profiles: np.ndarray, cost: float, family: str = "", price: float = 0.0) -> None:
             nonlocal start
-            blocks.append(Block(name, start + np.arange(profiles.shape[1]), profiles, cost, family, price))
+            features, straight = start + np.arange(profiles.shape[1]), name.endswith(("line", "linear"))
+            blocks.append(Block(name, features, profiles, cost, family, price, straight))
             start += profiles.shape[1]
 
         if len(phi.linear):
-            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), COST)
+            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), _DENSE_COST)
         if self.learned is not None:
             spectra = smooth.log_spectrum(_LENGTHS, WAVES).exp().numpy()
             prices = [*self.learned.direction_prices, *[np.log(len(self.x))] * MAX_AXES]
             for name, curve, price in zip(self.curve_names, phi.curves, prices, strict=False):
                 price = 0.0 if len(curve.tilted) else price  # tilts pay for a direction through the evidence
                 if name.startswith("direction"):
-                    add(f"{name} line", np.ones((1, 1)), 0.5, name, price)
-                    add(f"{name} bend", np.ones((1, 2)), 1.0, name, price)
+                    add(f"{name} line", np.ones((1, 1)), _LINE_COST, name, price)
+                    add(f"{name} bend", np.ones((1, 2)), _BEND_COST, name, price)
                 else:
                     start += 3  # the products already offer these
-                add(f"{name} waves", spectra, WAVE, name, price)
+                add(f"{name} waves", spectra, _WAVES_COST, name, price)
             for kernel, (name, price) in zip(phi.kernels, self.kernel_prices.items(), strict=True):
-                add(name, np.ones((1, len(kernel.whitener))), COST, name, price)
+                add(name, np.ones((1, len(kernel.whitener))), _DENSE_COST, name, price)
         return blocks
 
 

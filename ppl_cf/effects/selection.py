@@ -44,9 +44,7 @@ class Pool:
     def log_odds(self, places: np.ndarray, heads: np.ndarray) -> np.ndarray:
         """Log prior odds of each candidate, as (heads, products), beside the given terms."""
         # A missing factor has column -1, which is the extra count at the end.
-        uses = np.bincount(
-            self.columns[:, places].ravel() % (self.covariates + 1), minlength=self.covariates + 1
-        )
+        uses = np.bincount(self.columns[:, places].ravel() % (self.covariates + 1), minlength=self.covariates + 1)
         urn = uses[:-1] + 6.0 / self.covariates
         log_share = np.append(np.log(urn / urn.sum()), 0.0)
         rate = 0.8 * (np.bincount(heads, minlength=len(self.head_rate)) + self.head_rate)
@@ -56,9 +54,9 @@ class Pool:
         """The log prior of a set of terms, against none."""
         places = np.array([self.place[term.product] for term in terms], dtype=int)
         heads = np.array([term.head for term in terms], dtype=int)
-        return sum(
-            self.log_odds(places[:k], heads[:k])[heads[k], places[k]] for k in range(len(terms))
-        ) - sum(math.lgamma(count + 1) for count in np.bincount(heads))
+        return sum(self.log_odds(places[:k], heads[:k])[heads[k], places[k]] for k in range(len(terms))) - sum(
+            math.lgamma(count + 1) for count in np.bincount(heads)
+        )
 
 
 class Slots:
@@ -72,9 +70,7 @@ class Slots:
         # Integrate out the fixed weights. `left` is what remains of each candidate's squared norm and `match`
         # of its product with the target; `_fill` and `_empty` keep them so as terms come and go.
         self.known = np.array([layer.whiten(cross[:, -self.width :]) for cross in layer.cross])
-        explained = np.einsum(
-            "ha,hb,abj->hj", *[self.loadings] * 2, np.einsum("aij,bij->abj", *[self.known] * 2)
-        )
+        explained = np.einsum("ha,hb,abj->hj", *[self.loadings] * 2, np.einsum("aij,bij->abj", *[self.known] * 2))
         self.left = ((self.per_noise * self.loadings) @ self.xx.diagonal(0, 1, 2) - explained).ravel()
         fitted = layer.whiten(layer.shift) @ self.known
         self.match = (self.per_noise @ gram.xy[:, -self.width :] - self.loadings @ fitted).ravel()

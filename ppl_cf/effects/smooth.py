@@ -23,8 +23,7 @@ def log_spectrum(length: torch.Tensor, count: int) -> torch.Tensor:
     """Log prior scales of the waves that make a squared-exponential process of unit variance."""
     length = length[..., None]
     log_density = (
-        torch.log(length * math.sqrt(2 * math.pi) / _BOX)
-        - (length * _frequencies(count, length.dtype)) ** 2 / 2
+        torch.log(length * math.sqrt(2 * math.pi) / _BOX) - (length * _frequencies(count, length.dtype)) ** 2 / 2
     )
     return (log_density / 2).clamp(min=-9.0)
 
@@ -32,9 +31,7 @@ def log_spectrum(length: torch.Tensor, count: int) -> torch.Tensor:
 def kernel(centres: torch.Tensor, x: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
     """The squared-exponential kernel as (centres, rows), from points as (columns, points)."""
     weights = relevance**2
-    exponent = (
-        torch.addmm(-0.5 * (weights @ x**2), centres.T * weights, x) - 0.5 * (weights @ centres**2)[:, None]
-    )
+    exponent = torch.addmm(-0.5 * (weights @ x**2), centres.T * weights, x) - 0.5 * (weights @ centres**2)[:, None]
     return exponent.clamp(min=-30.0).exp()
 
 

@@ -86,9 +86,7 @@ def _flatten(value: Any, arrays: dict[str, Any]) -> Any:
         arrays[name := str(len(arrays))] = value
         return {"array": name}
     if dataclasses.is_dataclass(value):
-        fields = vars(value) | (
-            {"products": terms.pack(value.products)} if isinstance(value, Representation) else {}
-        )
+        fields = vars(value) | ({"products": terms.pack(value.products)} if isinstance(value, Representation) else {})
         return {"record": type(value).__name__, **_flatten(fields, arrays)}
     if isinstance(value, dict):
         return {"items": {key: _flatten(item, arrays) for key, item in value.items()}}

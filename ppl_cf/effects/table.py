@@ -47,11 +47,7 @@ class Schema:
         offered = self.covariates.offered
         if isinstance(data, pd.Series) and len(offered) > 1:
             data = data.to_frame().T
-        elif (
-            not isinstance(data, pd.DataFrame | Mapping | pd.Series)
-            and np.ndim(data) == 1
-            and len(offered) > 1
-        ):
+        elif not isinstance(data, pd.DataFrame | Mapping | pd.Series) and np.ndim(data) == 1 and len(offered) > 1:
             data = [data]
         frame = _frame(data)
         if _unnamed(list(frame.columns)) or (_unnamed(offered) and not set(offered) <= set(frame.columns)):
@@ -65,9 +61,7 @@ class Schema:
     def read_units(self, data: Any, treatment: Any, outcome: Any) -> tuple[Units, np.ndarray, pd.Index]:
         """Rows with a treatment and an outcome, which default to the training columns; their novelty and index."""
         frame = _frame(data)
-        arm = self.arms.encode(
-            *_column(frame, self.treatment if treatment is None else treatment, "treatment")
-        )
+        arm = self.arms.encode(*_column(frame, self.treatment if treatment is None else treatment, "treatment"))
         column, name = _column(frame, self.outcome if outcome is None else outcome, "outcome")
         y = _outcome(column, name)
         if self.binary and not np.isin(self.scaled(y), (0, 1)).all():
@@ -78,9 +72,7 @@ class Schema:
         return Units(x, arm, y), novelty, frame.index
 
 
-def read_training(
-    data: Any, treatment: Any, outcome: Any, covariates: Sequence[Any] | None
-) -> tuple[Schema, Units]:
+def read_training(data: Any, treatment: Any, outcome: Any, covariates: Sequence[Any] | None) -> tuple[Schema, Units]:
     """Check and encode a training table."""
     frame = _frame(data)
     if not len(frame):
@@ -90,28 +82,18 @@ def read_training(
         _column(frame, outcome, "outcome"),
     )
     if t.equals(y_column):
-        raise DataError(
-            f"The treatment {treatment_name!r} and the outcome {outcome_name!r} are the same column."
-        )
+        raise DataError(f"The treatment {treatment_name!r} and the outcome {outcome_name!r} are the same column.")
     arms, y = Arms.of(t, treatment_name), _outcome(y_column, outcome_name)
     if np.ptp(y) == 0:
-        raise DataError(
-            f"The outcome {outcome_name!r} is {y[0]:g} in every row, so there is no effect to estimate."
-        )
+        raise DataError(f"The outcome {outcome_name!r} is {y[0]:g} in every row, so there is no effect to estimate.")
 
-    roles = [
-        name
-        for name, column in ((treatment_name, t), (outcome_name, y_column))
-        if column.equals(frame.get(name))
-    ]
+    roles = [name for name, column in ((treatment_name, t), (outcome_name, y_column)) if column.equals(frame.get(name))]
     names = [name for name in frame.columns if name not in roles]
     if covariates is not None:
         names = list(dict.fromkeys(map(str, [covariates] if isinstance(covariates, str) else covariates)))
         for name in names:
             if name in roles:
-                raise DataError(
-                    f"{name!r} is the treatment or the outcome, so it cannot be in covariates= too."
-                )
+                raise DataError(f"{name!r} is the treatment or the outcome, so it cannot be in covariates= too.")
             _column(frame, name, "covariate")
     encoding = Covariates.of(frame[names], chosen=covariates is not None)
     units = Units(encoding.encode(frame)[0], arms.encode(t, treatment_name), y)
@@ -126,9 +108,7 @@ def read_training(
 def _frame(data: Any) -> pd.DataFrame:
     """A DataFrame whose column names are text."""
     try:
-        frame = pd.DataFrame(
-            data if isinstance(data, pd.DataFrame | pd.Series | Mapping | list) else np.asarray(data)
-        )
+        frame = pd.DataFrame(data if isinstance(data, pd.DataFrame | pd.Series | Mapping | list) else np.asarray(data))
     except (ValueError, TypeError) as error:
         raise DataError(
             f"Expected a DataFrame or a two-dimensional array; got {type(data).__name__}: {error}"
@@ -163,13 +143,9 @@ def _column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]
     )
     if values.shape not in ((len(frame),), (len(frame), 1)):
         raise DataError(
-            f"The {role} {name!r} has shape {values.shape}, but the table has {len(frame):,} rows: give one value a row."
+            f"The {role} {name!r} needs one value for each of {len(frame):,} rows, but has shape {values.shape}."
         )
-    if (
-        isinstance(given, pd.Series)
-        and not given.index.equals(frame.index)
-        and given.index.isin(frame.index).all()
-    ):
+    if isinstance(given, pd.Series) and not given.index.equals(frame.index) and given.index.isin(frame.index).all():
         raise DataError(
             f"The {role} {name!r} has the table's row labels in another order. Use .loc[table.index] to match "
             "rows by label, or .to_numpy() to match them by position."
@@ -198,6 +174,4 @@ def _check_copies(frame: pd.DataFrame, encoding: Covariates, units: Units) -> No
                 f"Column {column.name!r} only repeats the treatment, so the arms cannot be compared. Drop it."
             )
         if isinstance(column, Numeric) and np.array_equal(frame[column.name].to_numpy(), units.y):
-            raise DataError(
-                f"Column {column.name!r} is a copy of the outcome, which would hide any effect. Drop it."
-            )
+            raise DataError(f"Column {column.name!r} is a copy of the outcome, which would hide any effect. Drop it.")

@@ -24,7 +24,7 @@ _MAX_RATE, _MAX_LOG_RELEVANCE = 1.2, 1.5
 class Learned(NamedTuple):
     """What SVI found. Directions give projections of unit variance; prices are in nats.
 
-    `kept` numbers the directions that stand out from their own uncertainty; the rest are left out.
+    `kept` numbers the directions that stand out from their own uncertainty and repeat no other.
     """
 
     kept: list[int]
@@ -37,7 +37,7 @@ class Learned(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Rows sorted by arm. `given` holds features that are not learned; both it and `x` are (features, rows)."""
+    """Rows sorted by arm. `given` holds the features that are not learned; like `x`, it is (., rows)."""
 
     x: torch.Tensor
     given: torch.Tensor
@@ -46,9 +46,7 @@ class Batch(NamedTuple):
     weight: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Batch":
-        return Batch(
-            self.x[:, rows], self.given[:, rows], self.arm[rows], self.target[rows], self.weight[rows]
-        )
+        return Batch(self.x[:, rows], self.given[:, rows], self.arm[rows], self.target[rows], self.weight[rows])
 
 
 class IntegratedLikelihood(torch.autograd.Function):
@@ -87,9 +85,7 @@ class IntegratedLikelihood(torch.autograd.Function):
             by_feature[:, rows] = np.outer(weights, residual) - doubt
             by_noise[arm] = residual @ residual + np.einsum("ij,ij->", doubt, design[:, rows]) - len(residual)
         by_scale = (mean**2 + covariance.diagonal()) / scale**2 - 1
-        ctx.gradients = [
-            torch.as_tensor(g, dtype=features.dtype) for g in (by_feature * root, by_scale, by_noise)
-        ]
+        ctx.gradients = [torch.as_tensor(g, dtype=features.dtype) for g in (by_feature * root, by_scale, by_noise)]
         volume = np.log(factor.diagonal() * scale).sum() - np.log(root).sum()
         return features.new_tensor((shift @ mean - target @ target) / 2 - volume)
 
@@ -158,9 +154,7 @@ class Learner:
         for centres, weights in zip(self.centres, relevance, strict=True):
             inner = smooth.kernel(centres.double(), centres.double(), weights.double())
             root = torch.linalg.cholesky(inner + 1e-4 * torch.eye(len(inner)))
-            whitener = torch.linalg.solve_triangular(
-                root, torch.eye(len(inner), dtype=root.dtype), upper=False
-            )
+            whitener = torch.linalg.solve_triangular(root, torch.eye(len(inner), dtype=root.dtype), upper=False)
             parts.append(whitener.float() @ smooth.kernel(centres, batch.x, weights))
         phi = torch.cat([*parts, batch.given])
 
@@ -179,9 +173,7 @@ class Learner:
         pyro.factor("outcome", fit * (rows / len(batch.arm)))
         if self.balance:
             learned = torch.cat([z, *parts[3:]]).T
-            pyro.factor(
-                "balance", -self.balance * rows * imbalance(learned, torch.as_tensor(batch.arm), self.arms)
-            )
+            pyro.factor("balance", -self.balance * rows * imbalance(learned, torch.as_tensor(batch.arm), self.arms))
 
     def guide(self, *_: object) -> None:
         """A mean-field Gaussian for the directions, and points for the relevances and rates."""
@@ -190,25 +182,18 @@ class Learner:
         pyro.sample("log_relevance", dist.Delta(p["log_relevance"], event_dim=2))
         pyro.sample("rate", dist.Delta(p["rate"], event_dim=1))
 
-    def learn(
-        self, data: Batch, given: Columns, batch_size: int, rates: tuple[float, ...], bar: tqdm
-    ) -> Learned:
+    def learn(self, data: Batch, given: Columns, batch_size: int, rates: tuple[float, ...], bar: tqdm) -> Learned:
         """Take steps at each learning rate in turn, until the ELBO stops rising."""
         arguments = _tensor(np.log(given.scale)), self._spread(given, len(data.given))
-        rows, steps, optimiser = (
-            len(data.arm),
-            0,
-            pyro.optim.ClippedAdam({"betas": (0.8, 0.95), "clip_norm": 1e6}),
-        )
-        svi = SVI(self.model, self.guide, optimiser, TraceMeanField_ELBO())
+        rows, steps = len(data.arm), 0
         # Batches repeat from window to window, or their noise would hide the trend.
         picks = [np.sort(self.rng.permutation(rows)[:batch_size]) for _ in range(WINDOW)]
         batches = [data.take(pick) for pick in picks] if rows > batch_size else [data] * WINDOW
         with pyro.get_param_store().scope():
             pyro.param("representation", self.flat)
             for rate in rates:
-                optimiser.pt_optim_args["lr"] = rate
-                optimiser.optim_objs.clear()
+                optimiser = pyro.optim.ClippedAdam({"lr": rate, "betas": (0.8, 0.95), "clip_norm": 1e6})
+                svi = SVI(self.model, self.guide, optimiser, TraceMeanField_ELBO())
                 best, self.converged = -np.inf, False
                 while not self.converged and steps < MAX_STEPS:
                     window = [-svi.step(batch, *arguments) for batch in batches]
@@ -224,7 +209,7 @@ class Learner:
         """A scale for each covariate times one for each direction: fitting them prunes both."""
         return dist.Normal(0.0, (p["direction_log_scale"][:, None] + p["covariate_log_scale"]).exp())
 
-    def _relevance_prior(self) -> dist.Distribution:
+    def _relevance_prior(self) -> dist.Logistic:
         """Heavy tails around a small value: most covariates matter little, and a few may matter a lot."""
         return dist.Logistic(torch.full(self.shapes["log_relevance"], np.log(0.4 / len(self.x))), 0.8)
 
@@ -255,9 +240,14 @@ class Learner:
         directions, usual = p["direction_mean"].double().numpy(), self._relevance_prior()
         surprise = usual.log_prob(usual.mean) - usual.log_prob(p["log_relevance"].maximum(usual.mean))
         spread = (directions @ self.x).std(1, keepdims=True) + 1e-9
-        kept = np.flatnonzero(spread[:, 0] ** 2 > posterior.variance.numpy() @ self.x.var(1) + 1e-12)
+        clear = spread[:, 0] ** 2 > posterior.variance.numpy() @ self.x.var(1) + 1e-12
+        alike = np.abs(np.cov(directions / spread @ self.x)) > 0.85
+        kept: list[int] = []
+        for k in np.argsort(-prices.numpy()).tolist():
+            if clear[k] and not alike[k, kept].any():
+                kept.append(k)
         return Learned(
-            kept.tolist(),
+            kept,
             (directions / spread)[kept],
             (prior.scale.numpy() / spread)[kept],
             p["rate"].double().numpy()[kept],

@@ -16,9 +16,7 @@ KINDS = ("effects", "elbo", "predictive", "overlap", "balance")
 _MOST_ROWS, _MOST_LABELS = 2000, 15
 
 
-def plot(
-    fit: Diagnostics, kind: str, covariate: Any, prob: float, treated: Any, control: Any, ax: Axes | None
-) -> Axes:
+def plot(fit: Diagnostics, kind: str, covariate: Any, prob: float, treated: Any, control: Any, ax: Axes | None) -> Axes:
     """Check the request, then draw it."""
     if kind not in KINDS:
         hint = (
@@ -65,7 +63,8 @@ def _predictive(fit: Diagnostics, prob: float, ax: Axes) -> Axes:
             xticks=places,
         )
     else:
-        edges = np.linspace(*np.quantile(np.append(units.y, replicated[:, 0]), [0.002, 0.998]), 36)
+        low, high = np.quantile(np.append(units.y, replicated[:, 0]), [0.002, 0.998])
+        edges = np.linspace(low, high, 36)
         shares = np.array([np.histogram(draw, edges)[0] for draw in replicated.T]) / len(units.y)
         lower, upper = np.quantile(shares, levels, axis=0)
         ax.stairs(upper, edges, baseline=lower, fill=True, color=SKY, label=label)
@@ -77,9 +76,7 @@ def _predictive(fit: Diagnostics, prob: float, ax: Axes) -> Axes:
     return ax
 
 
-def _effects(
-    fit: Diagnostics, contrast: tuple[int, int], covariate: Any, prob: float, ax: Axes | None
-) -> Axes:
+def _effects(fit: Diagnostics, contrast: tuple[int, int], covariate: Any, prob: float, ax: Axes | None) -> Axes:
     units, schema = fit.sample(_MOST_ROWS), fit.schema
     values = None if covariate is None else schema.covariates.decode(covariate, units.x)
     draws = fit.posterior.draws(units.x, fit.posterior.mixtures([contrast]))[0]
@@ -94,12 +91,8 @@ def _effects(
         if values.dtype.kind == "U":
             names = pd.Series(values).value_counts().index[:_MOST_LABELS].sort_values()
             places = names.get_indexer(values)
-            values = np.where(
-                places < 0, np.nan, places + np.random.default_rng(0).uniform(-0.25, 0.25, len(places))
-            )
-            ax.set_xticks(
-                range(len(names)), [plain(name, 14) for name in names], rotation=90 * (len(names) > 6)
-            )
+            values = np.where(places < 0, np.nan, places + np.random.default_rng(0).uniform(-0.25, 0.25, len(places)))
+            ax.set_xticks(range(len(names)), [plain(name, 14) for name in names], rotation=90 * (len(names) > 6))
         ax.vlines(values, lower, upper, color=SKY, alpha=0.35, linewidth=0.8, label=label)
         ax.plot(values, mean, ".", color=BLUE, markersize=3, label="posterior mean")
         ax.set_xlabel(plain(covariate))
@@ -119,7 +112,8 @@ def _overlap(fit: Diagnostics, contrast: tuple[int, int], ax: Axes) -> Axes:
         label = plain(f"{fit.schema.treatment} = {labels[arm]}", 30)
         ax.hist(
             chance[units.arm == arm],
-            np.linspace(0, 1, 41),
+            40,
+            range=(0, 1),
             histtype="stepfilled",
             color=colour,
             alpha=0.5,
@@ -152,8 +146,6 @@ def _balance(fit: Diagnostics, contrast: tuple[int, int], ax: Axes) -> Axes:
             )
     ax.axvline(0.1, color=GREY, linestyle="--", linewidth=0.8)
     ax.set_yticks(range(len(groups)), list(groups))
-    ax.set(
-        xlim=(0, 1.2 * ax.get_xlim()[1]), ylim=(len(groups) - 0.5, -0.5), title="Balance before and after Phi"
-    )
+    ax.set(xlim=(0, 1.2 * ax.get_xlim()[1]), ylim=(len(groups) - 0.5, -0.5), title="Balance before and after Phi")
     ax.set_xlabel("absolute standardised mean difference (dashed: 0.1)")
     return ax

@@ -1,0 +1,82 @@
+"""The last stage of a fit: posterior draws of the weights and the noise, from many states of a chain."""
+
+import numpy as np
+from tqdm import tqdm
+
+from ppl_cf.effects.representation import Surface
+from ppl_cf.effects.search import Rows, Search
+
+DRAWS_PER_STATE, STATES_PER_STRETCH = 16, 6
+WIDENING = 0.2
+
+
+def average(
+    search: Search, rows: Rows, precision: np.ndarray, states: int, turn: bool, bar: tqdm
+) -> list[tuple[Surface, np.ndarray]]:
+    """Surfaces and their noise as (arms, draws), on all of `rows`, in stretches with fresh candidates each."""
+    sampled = len(rows.y) > len(search.rows.y)
+    search.grow(rounds=1)
+    for _ in range(3 if sampled else 1):
+        if turn:
+            search.turn()
+        search.grow(rounds=1)
+    # Each stretch takes a pass over all the rows, and one more in every prediction.
+    count = 1 if sampled or len(rows.y) > 20_000 else -(-states // STATES_PER_STRETCH)
+    stretches = []
+    for left, part in zip(range(count)[::-1], np.array_split(range(states), count), strict=True):
+        fit = search.predict(rows)
+        if turn:
+            search.turn()
+        search.propose(search.pool_size * (2 if count == 1 else 1))
+        search.rows, search.fit, search.precision = rows, fit, precision
+        stretches.append(_stretch(search, len(part), bool(left), bar))
+    return stretches
+
+
+def standard_draws(count: int, draws: int, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian draws, as (count, draws), with a mean of exactly 0 and a variance of exactly 1."""
+    half = rng.standard_normal((count, draws // 2))
+    return np.hstack([half, -half]) / np.sqrt((half**2).mean(1, keepdims=True))
+
+
+def _stretch(search: Search, states: int, goes_on: bool, bar: tqdm) -> tuple[Surface, np.ndarray]:
+    """Draws from some states of the chain on one Gram matrix."""
+    sampler, draws, noise = search.sampler(), [], []
+    for state in range(-1 - states // 6, states):
+        sampler.sweep_terms(2, spare=6)
+        layer = search.settle(sampler, share=1.0 if len(search.rows.y) < 2000 else 0.5)
+        if state >= 0:
+            # Draws come in opposite pairs, so that their mean is the exact one.
+            deviations = layer.by_arm(layer.deviations(DRAWS_PER_STATE // 2, search.rng))
+            draws += [search.weights_of(layer)[..., None] + sign * deviations for sign in (1, -1)]
+            noise.append(np.sqrt(search.state.noise))
+        bar.update()
+    weights, constant = np.concatenate(draws, axis=2), search.representation.tilt_count
+
+    # The metrics and the candidates were chosen on these same rows, which the draws do not reflect. So widen
+    # how each draw varies between rows; its average over them hardly depends on those choices.
+    sums = sampler.gram.xx[:, constant].sum(0)
+    extra = WIDENING * (weights - weights.mean(2, keepdims=True))
+    extra[:, constant] -= sums / sums[constant] @ extra
+    weights += extra
+    if search.likelihood.has_noise:
+        weights[:, constant] += _cut_means(search, weights.shape[2])
+    surface = Surface(search.representation, weights).pruned()
+    if goes_on:
+        search.adopt(sampler, layer)
+    return surface, np.repeat(noise, DRAWS_PER_STATE, axis=0).T
+
+
+def _cut_means(search: Search, draws: int) -> np.ndarray:
+    """Draws, as (arms, draws), of what cutting back the wild residuals took from each arm's mean.
+
+    Rows are weighted by their inverse propensity, so that it is the mean had everyone been in that arm.
+    """
+    (inputs, arm, y), target = search.rows, search.working().target
+    chances = inputs[len(search.x) :] + 1 / search.loadings.shape[1]
+    chances = np.vstack([1 - chances, chances]) if len(chances) == 1 else chances
+    weight = 1 / np.maximum(chances[arm, np.arange(len(arm))], np.bincount(arm)[arm] / len(arm) / 5)
+    weight /= np.bincount(arm, weight)[arm]
+    mean = np.bincount(arm, weight * (y - target))
+    variance = np.bincount(arm, weight**2 * ((y - search.fit) ** 2 - (target - search.fit) ** 2))
+    return mean[:, None] + np.sqrt(variance.clip(min=0))[:, None] * standard_draws(len(mean), draws, search.rng)
