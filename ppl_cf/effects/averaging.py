@@ -71,12 +71,18 @@ def _cut_means(search: Search, draws: int) -> np.ndarray:
     """Draws, as (arms, draws), of what cutting back the wild residuals took from each arm's mean.
 
     Rows are weighted by their inverse propensity, so that it is the mean had everyone been in that arm.
+    The wildest few may as well be typing errors: they move the mean only as far as they agree with each other,
+    and what is held back widens the draws instead.
     """
     (inputs, arm, y), target = search.rows, search.working().target
     chances = inputs[len(search.x) :] + 1 / search.loadings.shape[1]
     chances = np.vstack([1 - chances, chances]) if len(chances) == 1 else chances
     weight = 1 / np.maximum(chances[arm, np.arange(len(arm))], np.bincount(arm)[arm] / len(arm) / 5)
     weight /= np.bincount(arm, weight)[arm]
-    mean = np.bincount(arm, weight * (y - target))
-    variance = np.bincount(arm, weight**2 * ((y - search.fit) ** 2 - (target - search.fit) ** 2))
-    return mean[:, None] + np.sqrt(variance.clip(min=0))[:, None] * standard_draws(len(mean), draws, search.rng)
+    cut, kept = y - target, target - search.fit
+    wild = cut * (np.abs(cut) > 4 * np.abs(kept))
+    shift, doubt = np.bincount(arm, weight * wild), np.bincount(arm, (weight * wild) ** 2)
+    held_back = shift * np.minimum(4 * doubt / (shift**2 + 1e-300), 1)
+    mean = np.bincount(arm, weight * cut) - held_back
+    variance = np.maximum(np.bincount(arm, weight**2 * cut * (cut + 2 * kept)), held_back**2)
+    return mean[:, None] + np.sqrt(variance)[:, None] * standard_draws(len(mean), draws, search.rng)

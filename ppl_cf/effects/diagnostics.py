@@ -213,7 +213,7 @@ class Diagnostics:
         extreme = int((np.abs(self.schema.scaled(self.units.y)) > 10).sum())
         if extreme:
             notes.append(
-                f"{extreme:,} of the outcomes are extreme. They count in the averages: check that they are real."
+                f"{extreme:,} of the outcomes are extreme. They widen the intervals: check that they are real."
             )
         return notes
 

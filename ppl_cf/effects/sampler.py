@@ -18,7 +18,8 @@ class Block(NamedTuple):
 
     `profiles` lists the choices of relative prior scales, as (choices, features). `cost` is minus the log
     prior odds of being on. Blocks of one `family` rest on the same learned parameters, whose `price` in nats
-    is paid once; without it, features that were fitted to noise would look like a discovery.
+    is paid once; without it, features that were fitted to noise would look like a discovery. A steep
+    curve stays out of the contrast head, where it would bend one arm to mirror the other.
     """
 
     name: str
@@ -27,7 +28,7 @@ class Block(NamedTuple):
     cost: float
     family: str = ""
     price: float = 0.0
-    straight: bool = False
+    in_contrast: bool = True
 
 
 @dataclass
@@ -202,5 +203,4 @@ class Sampler:
         return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0)
 
     def _heads(self, block: Block) -> list[int]:
-        """Only lines enter the contrast: a curve there would bend one arm to mirror the other."""
-        return [head for head, load in enumerate(self.loadings) if block.straight or load.min() >= 0]
+        return [head for head, load in enumerate(self.loadings) if block.in_contrast or load.min() >= 0]

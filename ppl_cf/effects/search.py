@@ -20,7 +20,7 @@ from ppl_cf.effects.variational import Learned
 
 MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_CENTRES = 128, 100, 6, (130, 70, 60)
 # Minus the log prior odds that a block is in the model.
-_LINE_COST, _BEND_COST, _WAVES_COST, _DENSE_COST = 0.5, 1.0, 2.5, 2.0
+_LINE_COST, _BEND_COST, _WAVES_COST, _DIFFUSE_COST = 0.5, 1.0, 2.5, 2.0
 _LENGTHS = torch.tensor([0.4, 0.8, 1.6], dtype=torch.float64)
 
 
@@ -257,12 +257,15 @@ class Search:
 
         def add(name: str, profiles: np.ndarray, cost: float, family: str = "", price: float = 0.0) -> None:
             nonlocal start
-            features, straight = start + np.arange(profiles.shape[1]), name.endswith(("line", "linear"))
-            blocks.append(Block(name, features, profiles, cost, family, price, straight))
+            features = start + np.arange(profiles.shape[1])
+            curved = name.startswith("direction") and not name.endswith("line")
+            blocks.append(Block(name, features, profiles, cost, family, price, in_contrast=not curved))
             start += profiles.shape[1]
 
+        # Where the surface has needed a learned kernel, weak and diffuse patterns are no surprise either.
+        diffuse = 0.0 if max(self.kernel_prices.values(), default=0) > 6 else _DIFFUSE_COST
         if len(phi.linear):
-            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), _DENSE_COST)
+            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), diffuse)
         if self.learned is not None:
             spectra = smooth.log_spectrum(_LENGTHS, WAVES).exp().numpy()
             prices = [*self.learned.direction_prices, *[np.log(len(self.x))] * MAX_AXES]
@@ -275,7 +278,7 @@ class Search:
                     start += 3  # the products already offer these
                 add(f"{name} waves", spectra, _WAVES_COST, name, price)
             for kernel, (name, price) in zip(phi.kernels, self.kernel_prices.items(), strict=True):
-                add(name, np.ones((1, len(kernel.whitener))), _DENSE_COST, name, price)
+                add(name, np.ones((1, len(kernel.whitener))), diffuse, name, price)
         return blocks
 
 

@@ -47,11 +47,11 @@ class Pool:
         uses = np.bincount(self.columns[:, places].ravel() % (self.covariates + 1), minlength=self.covariates + 1)
         urn = uses[:-1] + 6.0 / self.covariates
         log_share = np.append(np.log(urn / urn.sum()), 0.0)
-        rate = 0.8 * (np.bincount(heads, minlength=len(self.head_rate)) + self.head_rate)
+        rate = 1.6 * (np.bincount(heads, minlength=len(self.head_rate)) + self.head_rate)
         return np.log(rate)[:, None] + (self.log_shape + log_share[self.columns].sum(0))
 
     def log_prior(self, terms: Sequence[Term]) -> float:
-        """The log prior of a set of terms, against none."""
+        """The log prior of the terms in one order, against none."""
         places = np.array([self.place[term.product] for term in terms], dtype=int)
         heads = np.array([term.head for term in terms], dtype=int)
         return sum(self.log_odds(places[:k], heads[:k])[heads[k], places[k]] for k in range(len(terms))) - sum(

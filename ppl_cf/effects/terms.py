@@ -15,7 +15,7 @@ class Shape(NamedTuple):
 
 # Saved models refer to shapes by position, so new ones go at the end.
 SHAPES = (
-    Shape(lambda x, knot: x, 0.30),
+    Shape(lambda x, knot: x, 0.27),
     Shape(lambda x, knot: x * x / 2, 0.08),
     Shape(lambda x, knot: x * x * x / 4, 0.02),
     Shape(lambda x, knot: (x > knot) * 1.0, 0.15),
@@ -24,7 +24,7 @@ SHAPES = (
     Shape(lambda x, knot: np.maximum(knot - x, 0), 0.06),
     Shape(lambda x, knot: np.abs(x - knot), 0.02),
     Shape(lambda x, knot: np.tanh(x - knot), 0.03),
-    Shape(lambda x, knot: np.tanh(2.5 * (x - knot)), 0.03),
+    Shape(lambda x, knot: np.tanh(2.5 * (x - knot)), 0.06),
     Shape(lambda x, knot: np.exp(-0.25 * (x - knot) ** 2), 0.03),
     Shape(lambda x, knot: np.exp(-0.5 * (x - knot) ** 2), 0.04),
     Shape(lambda x, knot: np.exp(-((x - knot) ** 2)), 0.03),
