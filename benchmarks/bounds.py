@@ -1,6 +1,6 @@
 """Speed and calibration of `cf.Study`. Times are CPU seconds on one thread.
 
-python benchmarks/bounds.py [speed] [coverage] [posterior]
+python benchmarks/bounds.py [speed] [coverage] [posterior] [wide_posterior]
 """
 
 import argparse
@@ -130,6 +130,9 @@ def posterior():
             theta = np.asarray(scm.query(ATE).to_arviz().posterior[district.theta])
             report(f"{name}, {method}", theta.reshape(8, -1, 16), district, seconds)
 
+        start = time.process_time()
+        report(f"{name}, plain Gibbs", plain_gibbs(district), district, time.process_time() - start)
+
         start, chains = time.process_time(), []
         for seed in range(2):
             with isolated(seed):
@@ -137,6 +140,27 @@ def posterior():
                 nuts.run()
             chains.append(nuts.get_samples()[district.theta].numpy())
         report(f"{name}, NUTS", np.array(chains), district, time.process_time() - start)
+
+
+def wide_posterior():
+    """The cost where the prior is spread over many functions."""
+    data, _ = instrument_model(0, 3)
+    start = time.process_time()
+    study = cf.Study(INSTRUMENT, sampled(data, np.random.default_rng(0)), weights="n")
+    answer = study.posterior(seed=0, progress_bar=False).query(ATE)
+    checks = {key: round(answer.diagnostics[key], 3) for key in ("r_hat", "ess")}
+    print(f"three values, 729 functions: {checks}, {time.process_time() - start:.0f} s")
+
+
+def plain_gibbs(district, chains=8, draws=10_000):
+    """Deal each count out among the functions that fit it, then draw the weights, and repeat."""
+    rng, theta = np.random.default_rng(0), np.ones((chains, draws + 1000, 16))
+    for at in range(1, theta.shape[1]):
+        chances = theta[:, at - 1, None] * district.rows + 1e-300
+        dealt = rng.multinomial(district.counts.astype(int), chances / chances.sum(axis=2, keepdims=True))
+        gammas = rng.standard_gamma(1 + dealt.sum(axis=1))
+        theta[:, at] = gammas / gammas.sum(axis=1, keepdims=True)
+    return theta[:, -draws:]
 
 
 def report(name, theta, district, seconds):
@@ -153,7 +177,7 @@ def report(name, theta, district, seconds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, coverage, posterior)}
+    parts = {part.__name__: part for part in (speed, coverage, posterior, wide_posterior)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     torch.set_num_threads(1)

@@ -16,7 +16,7 @@ from ppl_cf.study.polynomial import Polynomial, Ratio, Response
 from ppl_cf.study.polytope import Polytope
 
 TIME_LIMIT = 20.0
-UNCLOSED = "the solver did not close the gap: raise time_limit"
+UNCLOSED = "the solver did not close the gap; a longer time_limit may help"
 
 
 def check_request(question: Question, time_limit: float) -> Question:
@@ -94,6 +94,10 @@ class Programme:
             values = np.nan_to_num(self.values)
             answer = float(np.clip(top(values) / bottom(values), *self.ratio.span))
             return Extremes(answer, answer, (values, values), "formula")
+
+        if bottom.degree > 1 and (multiple := top.multiple_of(bottom)) is not None:  # the unknowns cancel
+            witnesses = self._witnesses([self.region.centre(self.rows[used])] * 2)
+            return Extremes(multiple, multiple, witnesses, "formula")
 
         if max(top.degree, bottom.degree) > 1:
             solved = solve_globally(top, bottom, self.rows, self.region, self.ratio.span, time_limit)

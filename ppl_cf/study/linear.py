@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.optimize import linprog
+from scipy.sparse.csgraph import connected_components
 
 from ppl_cf.errors import ConvergenceError
 from ppl_cf.study.polynomial import Response
@@ -54,6 +56,28 @@ class Region:
             if (point := self.minimise(cost, tolerance)) is not None:
                 return point
         raise ConvergenceError("The fitted distribution was lost to rounding. Merge rare values and try again.")
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """Numbers for the rows and for the columns, by the independent block that each belongs to."""
+        links = sparse.block_array([[None, self.matrix], [self.matrix.T, None]])
+        _, blocks = connected_components(links, directed=False)
+        return blocks[: len(self.totals)], blocks[len(self.totals) :]
+
+    def corners(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The vertices of a small block, one to a row."""
+        units = np.broadcast_to(self.units, self.matrix.shape[1])[columns]
+        matrix = self.matrix[rows][:, columns].toarray() / units
+        sizes = np.abs(matrix).max(axis=1)
+        matrix, totals = np.sign(matrix), self.totals[rows] / sizes
+        rank = np.linalg.matrix_rank(matrix)
+        independent = linalg.qr(matrix.T, mode="r", pivoting=True)[1][:rank]
+        bases = np.array(list(combinations(range(len(columns)), rank)))
+        squares = matrix[independent].T[bases].swapaxes(1, 2)
+        regular = np.abs(np.linalg.det(squares)) > 0.5  # the entries are whole numbers
+        points = np.zeros((regular.sum(), len(columns)))
+        np.put_along_axis(points, bases[regular], np.linalg.solve(squares[regular], totals[independent]), axis=1)
+        points = np.maximum(points[(points > -TOLERANCE * units).all(axis=1)], 0) / units
+        return points[np.unique(points.round(11), axis=0, return_index=True)[1]]
 
     def ceilings(self) -> np.ndarray:
         """An upper limit on each coordinate, from the known sums that it is in."""

@@ -47,6 +47,14 @@ class Polynomial:
         """The positions that it reads."""
         return np.unique(self.factors[self.factors >= 0])
 
+    def multiple_of(self, other: Polynomial) -> float | None:
+        """The constant that this is times another, if there is one. Both must be collected."""
+        if np.array_equal(self.factors, other.factors):
+            ratios = self.weights / other.weights
+            if np.allclose(ratios, ratios[0], rtol=1e-10, atol=0):
+                return float(ratios[0])
+        return None
+
     def given(self, values: np.ndarray) -> Polynomial:
         """The polynomial in the positions that are NaN, with the others put in."""
         entries = np.append(values, 1.0)[self.factors]

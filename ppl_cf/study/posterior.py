@@ -10,6 +10,7 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import ClippedAdam
 from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from ppl_cf.errors import (
     ConvergenceError,
@@ -164,8 +165,8 @@ def _fit_guide(district: District, guess: np.ndarray, seed: int) -> np.ndarray:
 def _worst_rhat(draws: np.ndarray) -> float:
     """Of the ranks of draws and of their distances from the median, as ArviZ computes it."""
     both = np.concatenate([draws, np.abs(draws - np.median(draws, axis=(0, 1)))], axis=-1)
-    ranks = both.reshape(-1, both.shape[-1]).argsort(axis=0).argsort(axis=0)
-    return float(rhat(ndtri((ranks + 0.5) / len(ranks)).reshape(both.shape)).max())
+    ranks = rankdata(both.reshape(-1, both.shape[-1]), axis=0)
+    return float(rhat(ndtri((ranks - 0.5) / len(ranks)).reshape(both.shape)).max())
 
 
 def _summary(district: District) -> Callable[[np.ndarray], np.ndarray]:

@@ -71,7 +71,7 @@ class District:
 
     @property
     def is_conjugate(self) -> bool:
-        return bool((self.rows.sum(axis=0) <= 1).all())
+        return len(self.functions) == 1 or bool((self.rows.sum(axis=0) <= 1).all())
 
     def prior(self) -> dist.Dirichlet:
         return dist.Dirichlet(torch.full((len(self.functions),), self.concentration, dtype=torch.float64))

@@ -123,9 +123,11 @@ def _columns(title: str, table: Any, diagram: Diagram, randomised: Names, weight
     needed = diagram.randomised(randomised).ancestors([*randomised, *recorded])
     for name in diagram.parents:
         if name not in columns and (not randomised or name in needed):
+            phrase = next((other for other in names if name in other.split()), None)
+            hint = f'Write "{phrase}" in double quotes in the graph.' if phrase else suggestion(name, names)
             raise DataError(
-                f"The node {name!r} has no column in {title}. {suggestion(name, names)} If it was not "
-                f"measured, mark it in the graph: {name} [latent]."
+                f"The node {name!r} has no column in {title}. {hint} If it was not measured, mark it in the "
+                f"graph: {name} [latent]."
             )
     return columns
 

@@ -75,6 +75,15 @@ def test_labels_trials_and_assumptions_carry_over():
         scm.query(ATE)
 
 
+def test_components_with_no_data_or_no_freedom():
+    table = counts("XY", [10, 0, 0, 10])
+    study = cf.Study("X -> Y", weights="n", experiments={"X": table}, assume=["Y(X=1) > Y(X=0)"])
+    scm = study.posterior(seed=0)
+    assert scm.query(ATE).mean == pytest.approx(1)
+    assert_close(scm.query("X").draws.reshape(8, -1), 0.5)
+    assert study.bounds("X").interval() == (0, 1)
+
+
 def test_a_seed_repeats_and_leaves_no_trace():
     study, state = cf.Study("X -> Y", SMALL, weights="n"), torch.get_rng_state()
     pyro.param("log_shapes", torch.ones(1))

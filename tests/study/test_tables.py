@@ -115,6 +115,7 @@ def spoilt(value):
         (ROWS.assign(Y=np.linspace(0, 1, 200)), {}, "'Y'.*continuous"),
         (ROWS.assign(Y=np.arange(200)), {}, "'Y'.*continuous"),
         (ROWS.rename(columns={"Y": "y"}), {}, "'Y' has no column.*Did you mean 'y'"),
+        (ROWS.rename(columns={"Y": "Y score"}), {}, '"Y score" in double quotes'),
         (ROWS[["X", "Y", "Y"]], {}, "two columns"),
         (ROWS[:0], {}, "no rows"),
         (None, {}, "needs a table"),

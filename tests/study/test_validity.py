@@ -127,6 +127,21 @@ def test_global_solver_matches_a_grid():
     assert bounds.sharp and bounds.method == "global solver"
 
 
+def test_global_solver_matches_a_grid_with_a_direct_path():
+    # The mediator's responses have one free share. For each value of it, the rest is a linear programme.
+    m, y = np.array([0.4, 0.75]), np.array([0.2, 0.3, 0.4, 0.8])
+    functions = np.array(list(product((0, 1), repeat=4)))
+    known = {"A_eq": np.vstack([functions.T, np.ones(16)]), "b_eq": [*y, 1]}
+    reached = []
+    for both in np.linspace(m.sum() - 1, m[0], 4):
+        shares = {(1, 1): both, (1, 0): m[0] - both, (0, 1): m[1] - both, (0, 0): 1 - m.sum() + both}
+        gain = sum(share * (functions[:, 2 + m1] > functions[:, m0]) for (m0, m1), share in shares.items())
+        reached += [sign * linprog(sign * gain, **known).fun for sign in (1, -1)]
+    table = counts("XMY", np.stack([1 - m, m], axis=-1).reshape(4, 1) * np.stack([1 - y, y], axis=-1))
+    bounds = cf.Study("X -> M -> Y; X -> Y", table, weights="n").bounds(cf.queries.pns("X", "Y"))
+    assert (bounds.lower, bounds.upper) == pytest.approx((min(reached), max(reached)), abs=1e-6)
+
+
 def test_time_limit_leaves_valid_bounds():
     study = study_of(TrueModel(*GRAPHS["mediation"], seed=1))
     hurried, full = (study.bounds(cf.queries.pns("X", "Y"), time_limit=limit) for limit in (0, 20))
@@ -140,6 +155,12 @@ def test_missing_solver_names_the_install_command(monkeypatch):
     assert study.bounds(ATE).identified
     with pytest.raises(cf.Error, match="pip install pyscipopt"):
         study.bounds(cf.queries.pns("X", "Y"))
+
+
+def test_unknowns_that_cancel_leave_a_point():
+    model = TrueModel("XA XB AY BY", seed=4)
+    bounds = study_of(model).bounds("Y(X=1)", given="A(X=1) > A(X=0) and B(X=1) > B(X=0)")
+    assert (model.mean(lambda world: world(A=1, B=1)["Y"]),) * 2 == ends(bounds)
 
 
 def test_merged_hidden_causes_are_not_called_sharp():
