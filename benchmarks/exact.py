@@ -41,13 +41,15 @@ def with_pyagrum(family, engine):
 
     gum.setNumberOfThreads(1)
     network, target = gum.BayesNet(), f"C{len(family.parents) - 1}"
-    for name, parents, table in family.twin_tables():
+    tables = list(family.twin_tables())
+    for name, _, _ in tables:  # all before any arc, which is many times quicker
         network.add(gum.RangeVariable(name, "", 0, family.size - 1))
+    for name, parents, table in tables:
         for parent in reversed(parents):
             network.addArc(parent, name)
         network.cpt(name).fillWith(table.ravel().tolist())
     inference = getattr(gum, engine)(network)
-    inference.setTargets({target})
+    inference.addTarget(target)
 
     def ask(given):
         inference.updateEvidence(given)
@@ -69,7 +71,7 @@ def with_pgmpy(family):
             TabularCPD(name, size, table.reshape(-1, size).T, parents or None, [size] * len(parents) or None)
         )
     inference = VariableElimination(network)
-    return lambda given: inference.query([target], given, "MinFill", show_progress=False).values @ np.arange(size)
+    return lambda given: inference.query([target], given, show_progress=False).values @ np.arange(size)
 
 
 def with_pyro(family):
@@ -93,7 +95,7 @@ def with_pyro(family):
 PEERS = {
     "pyAgrum lazy": (partial(with_pyagrum, engine="LazyPropagation"), 1000),
     "pyAgrum elimination": (partial(with_pyagrum, engine="VariableElimination"), 1000),
-    "pgmpy": (with_pgmpy, 100),
+    "pgmpy": (with_pgmpy, 10),
     "Pyro": (with_pyro, 10),
 }
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import pyro
 import torch
 
 from ppl_cf import reports
@@ -115,11 +113,7 @@ class SCM(Report):
     def __getstate__(self) -> dict[str, Any]:
         # Another process has its own parameter store, so the values travel with the model.
         with isolated():
-            params = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
-        return vars(self) | {
-            "_program": replace(self._program, params=params | dict(self._program.params)),
-            "_latest": None,
-        }
+            return vars(self) | {"_program": self._program.with_stored_params(), "_latest": None}
 
     def query(
         self,

@@ -93,11 +93,7 @@ def test_scoped_names(method):
 
 
 def branching():
-    if coin("X", 0.3):
-        y = coin("heads", 0.9)
-    else:
-        y = coin("tails", 0.2)
-    pyro.deterministic("Y", y)
+    pyro.deterministic("Y", coin("heads", 0.9) if coin("X", 0.3) else coin("tails", 0.2))
 
 
 def test_sites_in_one_branch_only(method):

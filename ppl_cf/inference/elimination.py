@@ -6,7 +6,7 @@ first axis, tables are multiplied by broadcasting alone, and the innermost loop 
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,9 @@ MAX_CELLS = 2**26
 MAX_COST = 2e10
 _CELLS_PER_CHUNK = 2**19
 _SAFE_SPAN = 600.0  # float64 holds e^-708 to e^709
+
+
+Index: TypeAlias = int | np.ndarray  # a position among a variable's values, for all rows or for each
 
 
 class Factor(NamedTuple):
@@ -111,7 +114,7 @@ class Plan:
         return int(min(max(_CELLS_PER_CHUNK // self.largest, 1), 4096))
 
     def run(
-        self, hard: Mapping[int, np.ndarray], soft: Mapping[int, np.ndarray], rows: int
+        self, hard: Mapping[int, Index], soft: Mapping[int, np.ndarray], rows: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The output's posterior by row and value, and the log probability of each row's evidence."""
         try:
@@ -123,18 +126,16 @@ class Plan:
             posterior, log_evidence = joint / np.where(total > 0, total, 1), np.log(total) + log_scale
         return np.broadcast_to(posterior.T, (rows, len(posterior))), np.broadcast_to(log_evidence, rows)
 
-    def _load(self, slot: int, hard: Mapping[int, np.ndarray], soft: Mapping[int, np.ndarray]) -> np.ndarray:
+    def _load(self, slot: int, hard: Mapping[int, Index], soft: Mapping[int, np.ndarray]) -> np.ndarray:
         table, _, strides, variable = self.leaves[slot]
         if not strides:
             return table if variable is None else soft[variable]
         index = hard[strides[0][0]]
         for variable, stride in strides[1:]:
             index = index + stride * hard[variable]
-        return table.take(index, axis=-1)
+        return table[..., index : index + 1] if isinstance(index, int) else table.take(index, axis=-1)
 
-    def _run_scaled(
-        self, hard: Mapping[int, np.ndarray], soft: Mapping[int, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _run_scaled(self, hard: Mapping[int, Index], soft: Mapping[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """In plain numbers. Each table has a bound on its entries' logarithms, and is rescaled before it can underflow."""
         leaves, spans = len(self.leaves), self.spans.copy()
         results: dict[int, np.ndarray] = {}
@@ -162,7 +163,7 @@ class Plan:
                 results[at] = np.einsum("i...,i...->...", *tables) if sums else tables[0] * tables[1]
         return results.popitem()[1], log_scale
 
-    def _run_in_logs(self, hard: Mapping[int, np.ndarray], soft: Mapping[int, np.ndarray]) -> np.ndarray:
+    def _run_in_logs(self, hard: Mapping[int, Index], soft: Mapping[int, np.ndarray]) -> np.ndarray:
         """Slower, for tables whose entries differ by more than float64 can span."""
         results: dict[int, np.ndarray] = {}
         with np.errstate(divide="ignore"):

@@ -12,7 +12,7 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.projection import project
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.units import Units, tiled
-from ppl_cf.structure.finite import monotone_choice
+from ppl_cf.structure.finite import edges, monotone_choice
 from ppl_cf.structure.program import Arrays
 
 GRID = np.array([-8.0, -5.0, -3.0, -1.5, 0.0, 1.5, 3.0, 5.0, 8.0])
@@ -26,6 +26,13 @@ class Equation:
     site: str
     noise: str
     affine: bool = True
+
+
+def draw_beforehand(problem: Problem, units: Units) -> Arrays:
+    """Values for the sites that have no noise to replay, so that they hold still while others are solved for."""
+    names = problem.drawn_sites()
+    run = run_conditioned(problem, units, problem.evidence_of(units.group)) if names else {}
+    return {name: run["value", name] for name in names}
 
 
 def probe(
@@ -79,10 +86,7 @@ class Solver:
 
     def __call__(self, units: Units) -> tuple[Units, Arrays]:
         problem = self.problem
-        solved: Arrays = {}
-        if drawn := [name for name, _ in problem.free_noise() if not problem.has_noise(name)]:
-            run = run_conditioned(problem, units, problem.evidence_of(units.group))
-            solved = {name: run["value", name] for name in drawn}
+        solved = draw_beforehand(problem, units)
         if self.entangled:
             units = project(problem, units, self.entangled, self.shared_noise, solved)
         for stage in self.stages:
@@ -179,7 +183,9 @@ class Solver:
             chances = site.probs * np.moveaxis(fits.reshape(count, len(units), *site.shape)[: site.categories], 0, -1)
             chances = np.where(chances.any(axis=-1, keepdims=True), chances, site.probs)
             chances /= chances.sum(axis=-1, keepdims=True)
-            pick = monotone_choice(torch.from_numpy(chances), torch.tensor(units.noise[site.name, FACTUAL])).numpy()
+            pick = monotone_choice(
+                edges(torch.from_numpy(chances)), torch.tensor(units.noise[site.name, FACTUAL])
+            ).numpy()
             log_chance = np.log(np.take_along_axis(chances, pick.astype(int)[..., None], axis=-1))
             units, solved[site.name] = (
                 units.weighed(-by_part(problem, log_chance, site.name in problem.per_unit)),

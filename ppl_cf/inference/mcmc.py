@@ -63,7 +63,7 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
             failures[group] = NO_DRAW_FITS
         elif r_hat[group] > max(1.01, 1 + 20 / mixing[group]):
             failures[group] = f"the chains disagree (R-hat is {r_hat[group]:.3f}, above 1.01)"
-        elif mixing[group] < chains * min(4, length / 3) * (1 - 2 / np.sqrt(chains)) or ess[group] < least_ess:
+        elif mixing[group] < chains * min(8, length / 3) * (1 - 2 / np.sqrt(chains)) or ess[group] < least_ess:
             failures[group] = (
                 f"the chains mix too slowly ({count:,} draws give an effective sample size of {min(mixing[group], ess[group]):.0f})"
             )

@@ -134,7 +134,8 @@ class Mechanisms:
             self.record["value", name] = value
             if not problem.structure.batched:
                 self.record["reached", name] = torch.tensor(float(len(self.values)))
-        if site.categories:  # the unit is ruled out already if this changes anything, but the run must go on
+        if site.categories and (site.parents or name in problem.observed):
+            # The unit is ruled out already if this changes anything, but the run must go on.
             value = value.nan_to_num(0.0).clamp(0, site.categories - 1)
         return value.to(
             statement.computed.dtype if statement.kind == "deterministic" else site.example.dtype, copy=True
@@ -157,7 +158,7 @@ class Mechanisms:
         name, problem = site.name, self.problem
         fixed = None if statement.message["value"] is None else statement.fixed.expand(site.shape)
         worlds = problem.hidden.get(name, ())
-        probs = finite.probabilities(statement.fn, site.categories) if site.categories else None
+        probs = finite.probabilities(statement.fn, site.categories) if site.categories and site.parents else None
         if self.world in worlds:
             self.record["setting", name] = self.setting(site, statement, probs)
 
@@ -171,7 +172,7 @@ class Mechanisms:
         if fixed is not None and not self.world:
             if name in problem.scored or (name not in problem.observed and problem.has_noise(name)):
                 self.score(name, log_density(statement, site))
-            if len(problem.scope.worlds_of(name)) > 1 and problem.kind(name) in ("monotone", "gumbel"):
+            if site.parents and len(problem.scope.worlds_of(name)) > 1 and problem.kind(name) in ("monotone", "gumbel"):
                 self.record["noise", name] = self.abduct(site, statement, probs, fixed)
         return value
 
@@ -182,9 +183,12 @@ class Mechanisms:
     def draw(self, site: Site, statement: Statement, probs: torch.Tensor | None) -> torch.Tensor:
         """The value that the site's noise gives it, or NaN if its parameters are invalid."""
         name, fn = site.name, statement.fn
-        if probs is not None:
-            choose = finite.gumbel_choice if self.problem.kind(name) == "gumbel" else finite.monotone_choice
-            value = choose(probs, self.noise(name))
+        if site.probs is not None:
+            value = finite.monotone_choice(site.edges, self.noise(name))
+        elif probs is not None and self.problem.kind(name) == "gumbel":
+            value = finite.gumbel_choice(probs, self.noise(name))
+        elif probs is not None:
+            value = finite.monotone_choice(finite.edges(probs), self.noise(name))
         elif law := quantiles(fn):
             value = law.value(self.noise(name)).double()
         else:
@@ -192,8 +196,10 @@ class Mechanisms:
         if ("settings", name) in self.inputs:  # the same setting has the same response
             for setting, response in zip(self.inputs["settings", name], self.inputs["responses", name], strict=True):
                 value = torch.where(same_setting(self.record["setting", name], setting), response, value)
-        if probs is not None and site.event_dim:
+        if site.categories and site.event_dim:
             value = (value[..., None] == torch.arange(site.categories)).double()
+        if not site.parents:
+            return value
         valid = has_valid_parameters(fn)
         return torch.where(valid.reshape(valid.shape + (1,) * site.event_dim), value, torch.nan)
 

@@ -13,6 +13,7 @@ from ppl_cf.inference.evidence import check_units, weigh_events
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.units import Units
 from ppl_cf.language.question import show
+from ppl_cf.language.terms import World
 from ppl_cf.structure.structure import reach
 
 CELLS_PER_BATCH = 2**24
@@ -39,7 +40,8 @@ class NoiseSpace:
         self.spans_worlds = any(variable.world for variable in problem.event_variables)
         evidence = problem.scored | {variable.name for variable in problem.event_variables}
         bearing = reach(evidence, lambda name: problem.sites[name].parents)
-        self.active, self.passive = [], []
+        self.active: list[tuple[str, World]] = []
+        self.passive: list[tuple[str, World]] = []
         for key in (key for key in problem.free_noise() if problem.has_noise(key[0])):
             bears = key[0] in bearing and key[0] not in problem.known and not key[1]
             everything = self.spans_worlds or (
@@ -47,7 +49,7 @@ class NoiseSpace:
             )
             (self.active if bears or everything else self.passive).append(key)
         # These can be drawn from their prior, and nothing else.
-        self.immovable = [name for name, _ in problem.free_noise() if not problem.has_noise(name) and name in bearing]
+        self.immovable = [name for name in problem.drawn_sites() if name in bearing]
         self.sizes = [math.prod(problem.noise_shape(name)) // problem.units for name, _ in self.active]
         self.dimension = max(sum(self.sizes), 1)
 

@@ -49,7 +49,7 @@ def best_ordering(
     for score in (table_size, model_order, new_edges):
         ordering = _greedy({v: set(others) for v, others in graph.items()}, sizes, keep, score, limit)
         best = ordering if best is None or (ordering.cost, ordering.largest) < (best.cost, best.largest) else best
-        if best.cost * rows < 2_000 * len(graph):
+        if best.cost * rows < 500 * len(graph):
             break
     assert best is not None
     return best
@@ -65,7 +65,8 @@ def _greedy(
     scores = {variable: score(graph, variable) for variable in graph if variable not in keep}
     heap = [(value, variable) for variable, value in scores.items()]
     heapq.heapify(heap)
-    order, largest, cost = [], 1.0, 0.0
+    order: list[int] = []
+    largest, cost = 1.0, 0.0
     while heap:
         value, variable = heapq.heappop(heap)
         if scores.get(variable) != value:

@@ -4,16 +4,16 @@ No move needs a gradient, so any mechanism will do. Hard evidence ties noises to
 many of them at a time.
 """
 
-from itertools import count
+from itertools import cycle
 
 import numpy as np
 from tqdm import tqdm
 
 from ppl_cf.errors import ModelError, listing
 from ppl_cf.inference.noise_space import NoiseSpace
+from ppl_cf.inference.normal_fit import NormalFit
 
 ISLANDS = 4  # chains are resampled only within their island, so that islands can be compared
-_FULL_COVARIANCE = 256
 _MAX_STAGES = 200
 
 
@@ -34,8 +34,8 @@ class Population:
         self.points = width * space.prior(chains)
         self.log_likelihood, self.violation = self._evaluate(self.points)
         self.heat, self.slack = np.zeros((space.cases, 1)), self.violation.max(axis=1, keepdims=True)
-        self.log_steps = np.zeros((3, space.cases, 1, 1))
-        self.turns = count()
+        self.log_steps = np.zeros((4, space.cases, 1, 1))
+        self.turns = cycle((0, 1, 0, 2, 3))
         self.fit()
 
     @property
@@ -90,46 +90,27 @@ class Population:
             weights.reshape(cases, ISLANDS, size).sum(axis=2, keepdims=True) < 1e-3 * weights.sum(axis=1)[:, None, None]
         )
         picks = np.where(dead, _systematic(weights, self.rng).reshape(cases, size, ISLANDS).mT, picks)
-        self.keep(picks.reshape(cases, chains))
-
-    def keep(self, chains: np.ndarray) -> None:
-        """Go on with the given chains of each case."""
-        cases = np.arange(self.space.cases)[:, None]
+        kept = np.arange(cases)[:, None], picks.reshape(cases, chains)
         self.points, self.log_likelihood, self.violation = (
-            a[cases, chains] for a in (self.points, self.log_likelihood, self.violation)
+            self.points[kept],
+            self.log_likelihood[kept],
+            self.violation[kept],
         )
 
     def fit(self) -> None:
-        """Fit a normal distribution to the chains, for the proposals to use until the next fit."""
-        self.archive, (_, chains, dimension) = self.points, self.points.shape
-        self.centre = self.points.mean(axis=1, keepdims=True)
-        centred = self.points - self.centre
-        if dimension > min(_FULL_COVARIANCE, chains // 4):
-            self.axes, variances = None, (centred**2).mean(axis=1)
-        else:
-            variances, self.axes = np.linalg.eigh(centred.mT @ centred / chains)
-            # Evidence leaves most directions as they were. Variances that chance alone explains are set back to 1.
-            chance = np.sqrt(1.5 * dimension / chains)
-            variances = np.where(((1 - chance) ** 2 < variances) & (variances < (1 + chance) ** 2), 1.0, variances)
-        self.scales = np.sqrt(
-            np.where(
-                variances.max(axis=1, keepdims=True) < 1e-24,
-                1e-2,
-                np.maximum(variances, 1e-15 * variances.max(axis=1, keepdims=True)),
-            )
-        )[:, None]
+        """Shape the proposals. Each half of the chains learns from the other, as learning from itself would bias it."""
+        self.others = self._halves(self.points)[:, ::-1]
+        self.normal = NormalFit(self.others)
 
-    def whiten(self, points: np.ndarray) -> np.ndarray:
-        return (points - self.centre if self.axes is None else (points - self.centre) @ self.axes) / self.scales
-
-    def colour(self, whitened: np.ndarray) -> np.ndarray:
-        return self.centre + (whitened * self.scales if self.axes is None else (whitened * self.scales) @ self.axes.mT)
+    def _halves(self, points: np.ndarray) -> np.ndarray:
+        return points.reshape(len(points), 2, -1, points.shape[-1])
 
     def move(self, adapt: bool = False) -> None:
         """One Metropolis-Hastings step for every chain. The kinds of proposal take turns."""
-        kind = (0, 1, 0, 2)[next(self.turns) % 4]
+        kind = next(self.turns)
         steps = np.exp(self.log_steps[kind] + 0.6 * self.rng.standard_normal((*self.violation.shape, 1)))
-        proposal, log_correction = (self._about_the_fit, self._from_the_prior, self._along_a_difference)[kind](steps)
+        proposals = (self._about_the_fit, self._from_the_prior, self._along_a_difference, self._in_a_pair)
+        proposal, log_correction = proposals[kind](steps)
         log_likelihood, violation = self._evaluate(proposal)
         log_prior_ratio = 0.5 * (_squared(self.points) - _squared(proposal)) / self.width**2
         log_ratio = self.heat * (log_likelihood - self.log_likelihood) + log_prior_ratio + log_correction
@@ -143,9 +124,10 @@ class Population:
 
     def _about_the_fit(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A Crank-Nicolson step, which leaves the fitted normal as it is. A full step is a fresh draw from it."""
-        steps, current = steps.clip(max=1), self.whiten(self.points)
+        steps, current = self._halves(steps).clip(max=1), self.normal.whiten(self._halves(self.points))
         moved = np.sqrt(1 - steps**2) * current + steps * self.rng.standard_normal(current.shape)
-        return self.colour(moved), 0.5 * (_squared(moved) - _squared(current))
+        log_correction = 0.5 * (_squared(moved) - _squared(current))
+        return self.normal.colour(moved).reshape(self.points.shape), log_correction.reshape(self.violation.shape)
 
     def _from_the_prior(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Redraw a random share of the noise, which can reach a mode that no chain has found."""
@@ -154,12 +136,20 @@ class Population:
         proposal = np.where(redrawn, self.width * self.rng.standard_normal(lots.shape), self.points)
         return proposal, 0.5 * (_squared(proposal) - _squared(self.points)) / self.width**2
 
+    def _in_a_pair(self, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Swap two noises, or mirror both. Evidence on a count or a parity allows that, and no single change."""
+        cases, chains, dimension = self.points.shape
+        pair = self.rng.integers(dimension, size=(cases, chains, 2))
+        values, proposal = np.take_along_axis(self.points, pair, axis=-1), self.points.copy()
+        swap = self.rng.random((cases, chains, 1)) < 0.5
+        np.put_along_axis(proposal, pair, np.where(swap, values[..., ::-1], -values), axis=-1)
+        return proposal, np.zeros(())
+
     def _along_a_difference(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Differential evolution. A whole difference between two chains can carry a third from mode to mode."""
         cases, chains, dimension = self.points.shape
-        first, second = self.archive[
-            np.arange(cases)[:, None], self.rng.integers(self.archive.shape[1], size=(2, cases, chains))
-        ]
+        picks = self.rng.integers(chains // 2, size=(2, cases, chains))
+        first, second = self.others[np.arange(cases)[:, None], np.arange(chains) // (chains // 2), picks]
         share = np.where(self.rng.random(steps.shape) < 0.3, 1.0, steps / np.sqrt(dimension))
         return self.points + share * (first - second), np.zeros(())
 

@@ -8,7 +8,7 @@ import numpy as np
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.enumeration import abduct, predict, run_conditioned
 from ppl_cf.inference.evidence import Unsolved
-from ppl_cf.inference.inversion import GRID, Equation, Solver, probe, spread
+from ppl_cf.inference.inversion import GRID, Equation, Solver, draw_beforehand, probe, spread
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.units import Units
@@ -101,6 +101,8 @@ def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
     remaining = [name for name in targets if sources[name]]
     if not remaining:
         return
+    held = reach(problem.drawn_sites(), problem.structure.causes)
+    sources = {name: noises - held for name, noises in sources.items()}
     problem.targets = {name: targets[name] for name in remaining}
     problem.solve = solver = Solver(problem)
     units = _trial_units(problem, rng, 32)
@@ -116,7 +118,7 @@ def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
             own = [
                 problem.sites[noise] for noise in sources[name] if users[noise] == 1 and noise not in problem.observed
             ]
-            own = [noise for noise in own if noise.shape == site.shape and noise.has_quantiles and not noise.event_dim]
+            own = [noise for noise in own if noise.shape == site.shape and not noise.event_dim]
             candidates[name] = sorted(
                 (noise.name for noise in own), key=lambda noise: (noise not in direct, -order[noise])
             )
@@ -131,7 +133,7 @@ def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
         solver.entangled = remaining
         solver.shared_noise = sorted(set().union(*(sources[name] for name in remaining)), key=order.__getitem__)
         size = sum(math.prod(problem.sites[name].shape) for name in solver.shared_noise)
-        if size > MAX_SHARED_NOISE or not all(map(problem.has_noise, solver.shared_noise)):
+        if not 0 < size <= MAX_SHARED_NOISE:
             raise Unsolved(remaining)
         if size == sum(targets[name][0].size for name in remaining) and not any(
             np.isnan(targets[name]).any() for name in remaining
@@ -142,6 +144,7 @@ def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
 def _best_equations(problem: Problem, units: Units, candidates: dict[str, list[str]]) -> list[Equation]:
     """For each site the best noise to solve for: affine if possible, and then the one that moves the site most."""
     best: dict[str, tuple[tuple[bool, float], Equation]] = {}
+    drawn = draw_beforehand(problem, units)
     for rank in range(MAX_CANDIDATES):
         equations = [Equation(name, noises[rank]) for name, noises in candidates.items() if rank < len(noises)]
         if not equations:
@@ -153,7 +156,7 @@ def _best_equations(problem: Problem, units: Units, candidates: dict[str, list[s
             for z in points
         ]
         for equation, z, (noise, value) in zip(
-            equations, points, probe(problem, units, equations, points, {}), strict=True
+            equations, points, probe(problem, units, equations, points, drawn), strict=True
         ):
             rounding = (
                 1e3 * np.finfo(np.float32 if problem.sites[equation.site].example.element_size() < 8 else float).eps

@@ -118,7 +118,7 @@ class Problem:
 
     def free_noise(self) -> list[tuple[str, World]]:
         """The noise that the evidence leaves open and that the answer may depend on."""
-        keys = {}
+        keys: dict[tuple[str, World], None] = {}
         for name, site in self.sites.items():
             settled = name in self.known or name in self.solved
             for world in self.scope.worlds_of(name) if site.kind == "random" else ():
@@ -126,6 +126,11 @@ class Problem:
                 if not settled or (world and site.discrete):
                     keys[self.noise_key(name, world)] = None
         return list(keys)
+
+    def drawn_sites(self) -> list[str]:
+        """The free factual sites that can only be drawn."""
+        names = (name for name, _ in self.free_noise() if name in self.scope.needed[FACTUAL])
+        return [name for name in names if not self.has_noise(name)]
 
     @cached_property
     def hidden(self) -> dict[str, list[World]]:

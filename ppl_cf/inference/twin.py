@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from ppl_cf.inference.elimination import Plan
+from ppl_cf.inference.elimination import Index, Plan
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.hidden_noise import Noise, assumptions, undetermined
 from ppl_cf.inference.twin_factors import UNAMBIGUOUS_ONLY, factorise
@@ -43,7 +43,7 @@ class Twin:
 
         # Evidence is sliced out where each row names exactly one value of its node; otherwise it is a likelihood.
         gaps = [np.isnan(column).any() for column in question.observed.values()] + [False] * len(self.always)
-        self.hard, self.soft = {network.draw.id}, set()
+        self.hard, self.soft = {network.draw.id}, set[int]()
         for node, has_gaps in zip(self.evidence, gaps, strict=True):
             if not node.is_constant:
                 vague = has_gaps or node is self.target or node.id in self.hard or _has_near_duplicates(node.values)
@@ -88,11 +88,11 @@ class Twin:
         for start in range(0, groups, step):
             rows, draw = np.divmod(np.arange(start, min(start + step, groups)), draws)
             hard, soft, possible = self._evidence(question, rows)
-            hard |= {self.draw_id: draw, UNAMBIGUOUS_ONLY: np.zeros(1, dtype=int)}
+            hard |= {self.draw_id: draw, UNAMBIGUOUS_ONLY: 0}
             posterior[start : start + step], total = self.plan.run(hard, soft, len(rows))
             log_evidence[start : start + step] = total = np.where(possible, total, -np.inf)
             if self.ambiguous:
-                _, clear = self.plan.run(hard | {UNAMBIGUOUS_ONLY: np.ones(1, dtype=int)}, soft, len(rows))
+                _, clear = self.plan.run(hard | {UNAMBIGUOUS_ONLY: 1}, soft, len(rows))
                 for row in np.unique(rows[clear < total - 1e-11]):
                     self._look_closer(question.take(slice(row, row + 1)))
             bar.update(len(rows))
@@ -107,18 +107,21 @@ class Twin:
 
     def _evidence(
         self, question: Question, rows: np.ndarray
-    ) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray], np.ndarray]:
+    ) -> tuple[dict[int, Index], dict[int, np.ndarray], np.ndarray]:
         """Positions for the hard evidence, likelihoods for the soft, and whether each row's values exist at all."""
-        hard, soft, possible = {}, {}, np.ones(len(rows), dtype=bool)
+        hard: dict[int, Index] = {}
+        soft: dict[int, np.ndarray] = {}
+        possible = np.ones(len(rows), dtype=bool)
         columns = [
             column if len(column) == 1 else column[rows] for column in map(question.observed.__getitem__, self.observed)
         ]
         for node, column in zip(self.evidence, [*columns, *self.always], strict=True):
             if node.id in self.hard:
-                hard[node.id] = index = node.values.searchsorted(column).clip(max=len(node.values) - 1)
-                if not (node.values[index] == column).all():
-                    matches = same(node.values[:, None], column)
-                    hard[node.id], possible = matches.argmax(axis=0), possible & matches.any(axis=0)
+                if len(column) == 1 and column.item() in (values := node.values.tolist()):
+                    hard[node.id] = values.index(column.item())  # a plain integer is much quicker for one row
+                else:
+                    hard[node.id] = index = ((node.values[1:] + node.values[:-1]) / 2).searchsorted(column)
+                    possible = possible & same(node.values[index], column)
                 continue
             likelihood = np.isnan(column) | same(node.values[:, None], column)
             if node.is_constant:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.importance import weigh_proposals
 from ppl_cf.inference.noise_space import NoiseSpace
+from ppl_cf.inference.normal_fit import NormalFit
 from ppl_cf.inference.population import Population, posterior_population
 
 COMPONENTS = 8
@@ -77,10 +78,10 @@ class _Guide:
     """A mixture of normals over the noise, in coordinates where the annealed population is round."""
 
     def __init__(self, population: Population) -> None:
-        self.population = population
+        self.normal = NormalFit(population.points)
         _, chains, self.dimension = population.points.shape
         pull = min(0.8, 1.5 / math.sqrt(self.dimension))
-        starts = population.whiten(population.points)[:, population.rng.choice(chains, COMPONENTS, replace=False)]
+        starts = self.normal.whiten(population.points)[:, population.rng.choice(chains, COMPONENTS, replace=False)]
         self.first_means = torch.from_numpy(pull * starts)
         self.first_log_scales = torch.full_like(self.first_means, 0.5 * math.log(1.1 - pull**2))
 
@@ -101,6 +102,6 @@ class _Guide:
 
     def to_noise(self, whitened: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The points by case and draw, and their log prior density in the guide's coordinates."""
-        points = self.population.colour(whitened.detach().numpy().swapaxes(0, 1))
-        log_volume = np.log(self.population.scales).sum(axis=-1)
+        points = self.normal.colour(whitened.detach().numpy().swapaxes(0, 1))
+        log_volume = np.log(self.normal.scales).sum(axis=-1)
         return points, log_volume - 0.5 * ((points**2).sum(axis=-1) + self.dimension * math.log(2 * math.pi))

@@ -1,8 +1,9 @@
 """A target, an action and evidence, in any of the forms that users give them, as one record."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ class Query:
     given: str | None = None
 
 
-Given = str | Mapping[str, Any] | pd.Series | pd.DataFrame | None
+Given: TypeAlias = str | Mapping[str, Any] | pd.Series | pd.DataFrame | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,26 +109,28 @@ def _factual_values(
         return {}, None, []
     if not isinstance(given, Mapping | pd.Series | pd.DataFrame):
         raise QueryError(f"given must be an event such as 'Y == 1', a dict or a DataFrame; got {type(given).__name__}.")
-    observed = {}
+    observed: dict[str, np.ndarray] = {}
     for key, values in given.items():
         name = vocabulary.name(key)
-        if Variable(name) in observed:
+        if name in observed:
             raise QueryError(f"given has two columns named {name!r}. Keep one of them.")
-        observed[Variable(name)] = vocabulary.numbers(name, values)
+        observed[name] = vocabulary.numbers(name, values)
     if isinstance(given, pd.DataFrame):
-        return observed, given.index, [f"each of {len(given):,} rows"]
+        return {Variable(name): rows for name, rows in observed.items()}, given.index, [f"each of {len(given):,} rows"]
 
-    missing = [variable.name for variable, numbers in observed.items() if np.isnan(numbers).all()]
+    missing = [
+        name for name, numbers in observed.items() if (np.isnan(numbers).all() if numbers.ndim else math.isnan(numbers))
+    ]
     if missing and not isinstance(given, pd.Series):
         raise QueryError(f"given has no value for {listing(missing)}. Leave out what was not observed.")
-    observed = {variable: numbers for variable, numbers in observed.items() if variable.name not in missing}
+    observed = {name: numbers for name, numbers in observed.items() if name not in missing}
     description = [
-        f"{quote(variable.name)} == {_show_value(variable.name, _constant(numbers), vocabulary)}"
-        for variable, numbers in list(observed.items())[:6]
+        f"{quote(name)} == {_show_value(name, _constant(numbers), vocabulary)}"
+        for name, numbers in list(observed.items())[:6]
     ]
     if len(observed) > len(description):
         description.append(f"{len(observed) - len(description):,} more")
-    return {variable: numbers[None] for variable, numbers in observed.items()}, None, description
+    return {Variable(name): numbers[None] for name, numbers in observed.items()}, None, description
 
 
 def _with_event(question: Question, event: Term) -> Question:

@@ -1,5 +1,6 @@
 """The names that a query may use, and the numbers behind users' values."""
 
+import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -50,7 +51,7 @@ class Vocabulary:
             return self._state_number(name, value, labels)
         if value is None or value is pd.NA:
             return np.nan
-        if isinstance(value, bool | np.bool_):
+        if isinstance(value, (bool, np.bool_)):
             # In networks, "yes" and "TRUE" often come first: True must not mean the second state.
             words = [at for at, label in enumerate(labels) if label.casefold() in _TRUTH_WORDS[bool(value)]]
             return float(words[0] if words else value)
@@ -58,7 +59,7 @@ class Vocabulary:
             number = float(value)
         except (TypeError, ValueError, OverflowError):
             raise QueryError(f"The value for {name!r} must be a number or a state name; got {value!r}.") from None
-        if np.isinf(number):
+        if math.isinf(number):
             raise QueryError(f"The value for {name!r} must be finite; got {value!r}.")
         if labels and f"{number:g}" in labels and labels.index(f"{number:g}") != number:
             raise QueryError(
@@ -69,7 +70,7 @@ class Vocabulary:
 
     def numbers(self, name: str, values: Any) -> np.ndarray:
         """The numbers behind a value, tensor, array or column, in its shape."""
-        if isinstance(values, int | float | str):
+        if isinstance(values, (int, float, str, np.number)):
             return np.array(self.number(name, values))
         if hasattr(values, "detach"):
             values = values.detach().cpu().numpy()

@@ -1,10 +1,11 @@
 """One layout for results, as text and as HTML."""
 
 from html import escape
+from typing import TypeAlias
 
 import pandas as pd
 
-Block = str | pd.DataFrame
+Block: TypeAlias = str | pd.DataFrame
 MAX_ROWS = 20
 
 

@@ -58,7 +58,8 @@ class _Digester(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (torch.Tensor, torch.nn.Parameter):
-            return _holding(value.shape[:], str(value.dtype), value.numpy(force=True).tobytes())
+            array = value.numpy(force=value.requires_grad)
+            return list, ((array.shape, array.dtype.num, array.tobytes()),)
         if isinstance(value, types.FunctionType):
             return _holding(id(value.__code__), *_reachable(value))
         if isinstance(value, types.MethodType):

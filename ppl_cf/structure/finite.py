@@ -57,12 +57,15 @@ def at(probs: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 # All noise is standard normal underneath, so that every sampler works in one space.
 
 
-def monotone_choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """The value whose stretch of the CDF holds the noise. Each tail is counted from its own end."""
-    tail = ndtr(-noise.abs())[..., None]
-    from_below = (probs.cumsum(-1)[..., :-1] <= tail).sum(-1)
-    from_above = (probs.flip(-1).cumsum(-1)[..., :-1] <= tail).sum(-1)
-    return torch.where(noise < 0, from_below, probs.shape[-1] - 1 - from_above).double()
+def edges(probs: torch.Tensor) -> torch.Tensor:
+    """The noise at which each value gives way to the next. Each tail is measured from its own end, for precision."""
+    below, above = probs.cumsum(-1)[..., :-1], probs.flip(-1).cumsum(-1).flip(-1)[..., 1:]
+    return ndtri(torch.minimum(below, above)).copysign(below - above)
+
+
+def monotone_choice(edges: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """The value whose stretch of the CDF holds the noise."""
+    return (noise.unsqueeze(-1) > edges).sum(-1, dtype=torch.float64)
 
 
 def monotone_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,14 @@
 """The user's model with its arguments, run for one unit or for a batch of them."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from pyro import get_param_store
 from pyro.poutine import substitute
 
 from ppl_cf.errors import Error, ModelError
@@ -23,11 +24,18 @@ class Program:
     model: Callable[..., Any]
     args: tuple = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    params: Tensors = field(default_factory=dict)  # used in place of the parameter store's
+    params: Arrays = field(default_factory=dict)  # used in place of the parameter store's
 
     def __call__(self) -> None:
-        model = substitute(self.model, data=self.params) if self.params else self.model
-        model(*self.args, **self.kwargs)
+        params = {name: torch.tensor(values) for name, values in self.params.items()}
+        (substitute(self.model, data=params) if params else self.model)(*self.args, **self.kwargs)
+
+    def with_stored_params(self, leave_out: Collection[str] = ()) -> "Program":
+        """A copy that holds the present values of the parameter store, and so no longer needs it."""
+        stored = {
+            name: value.numpy(force=True).copy() for name, value in get_param_store().items() if name not in leave_out
+        }
+        return replace(self, params=stored | self.params)
 
 
 class ModelFailure(ModelError):

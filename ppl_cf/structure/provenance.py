@@ -18,6 +18,7 @@ _METADATA = {
     torch.is_floating_point,
     torch.result_type,
 }
+_SEQUENCES = (list, tuple)
 _SHAPED_LIKE_FIRST = {
     "zeros_like",
     "ones_like",
@@ -58,10 +59,16 @@ class Provenance(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.escaped: Sources = NONE
-        self.paused = False
         self._sources: dict[int, Sources] = {}
         self._written: dict[int, Sources] = {}  # by the base of the views that were changed in place
         self._keep_alive: list[torch.Tensor] = []  # so that no id is used twice
+
+    def pause(self) -> None:
+        """Stop following operations, and stop slowing them down, until `resume`."""
+        self.__exit__(None, None, None)
+
+    def resume(self) -> None:
+        self.__enter__()
 
     def mark(self, tensor: torch.Tensor, sources: Sources) -> None:
         self._sources[id(tensor)] = sources
@@ -75,7 +82,7 @@ class Provenance(TorchFunctionMode):
                 found |= self._sources.get(id(value), NONE)
                 if self._written:
                     found |= self._written.get(id(_base(value)), NONE)
-            elif isinstance(value, list | tuple):
+            elif isinstance(value, _SEQUENCES):
                 found |= self.sources(value)
             elif isinstance(value, slice):
                 found |= self.sources((value.start, value.stop, value.step))
@@ -86,10 +93,12 @@ class Provenance(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self.paused or func in _METADATA:
+        if func in _METADATA:
             return result
         name = getattr(func, "__name__", "")
-        sources = self.sources((*args[name in _SHAPED_LIKE_FIRST :], *kwargs.values()))
+        sources = self.sources(args[1:] if name in _SHAPED_LIKE_FIRST else args)
+        if kwargs:
+            sources |= self.sources(kwargs.values())
         if name in _RANDOM or ("dropout" in name and kwargs.get("training")):
             sources |= {STRAY_RANDOMNESS}
         if not sources:
@@ -101,7 +110,7 @@ class Provenance(TorchFunctionMode):
             self._written[id(base)] = self._written.get(id(base), NONE) | sources
             self._keep_alive.append(base)
             return result
-        for output in result if isinstance(result, list | tuple) else (result,):
+        for output in result if isinstance(result, _SEQUENCES) else (result,):
             if isinstance(output, torch.Tensor):
                 self.mark(output, sources)
             else:

@@ -3,13 +3,14 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import distributions as td
 
 from ppl_cf.errors import ModelError
-from ppl_cf.structure.finite import count_categories, probabilities
+from ppl_cf.structure.finite import count_categories, edges, probabilities
 from ppl_cf.structure.program import Program
 from ppl_cf.structure.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sources
 from ppl_cf.structure.quantiles import quantiles
@@ -50,6 +51,11 @@ class Site:
     def batch_shape(self) -> tuple[int, ...]:
         return self.shape[: len(self.shape) - self.event_dim]
 
+    @cached_property
+    def edges(self) -> torch.Tensor:
+        """The edges of its `probs`, worked out once."""
+        return edges(torch.tensor(self.probs))
+
     def cast(self, value: torch.Tensor) -> torch.Tensor:
         """Values in the dtype that the model uses here, unless that would change them."""
         converted = value.to(self.example.dtype)
@@ -79,13 +85,18 @@ class Reader:
         def visit(statement: Statement) -> torch.Tensor:
             if statement.name in values:
                 raise ModelError(f"The model has two sites named {statement.name!r}. Give each its own name.")
-            tracker.paused = True
-            site = self._note(statement, tracker)
-            value = choose(statement)
-            values[site.name] = value = _own_value(statement) if value is None else value
-            value = value.clone()  # the model may change it in place, or pass it on as another site
+            tracker.pause()
+            try:
+                is_new = statement.name not in self.sites
+                site = self._note(statement, tracker)
+                value = choose(statement)
+                if value is None:
+                    value = site.example if is_new else _own_value(statement)
+                values[site.name] = value
+                value = value.clone()  # the model may change it in place, or pass it on as another site
+            finally:
+                tracker.resume()
             tracker.mark(value, frozenset([site.name]))
-            tracker.paused = False
             return value
 
         python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -130,8 +141,13 @@ class Reader:
             site.probs = None
             if site.categories and not site.inputs:
                 probs = probabilities(fn, site.categories).numpy()
-                site.possible_values = int(probs.reshape(-1, site.categories).any(axis=0).sum())
+                site.possible_values = np.count_nonzero(probs.reshape(-1, site.categories).any(axis=0))
                 site.probs = None if site.controls else probs
+            # Runs check the parameters that other sites can change. These they take on trust.
+            if not site.parents and not (
+                has_valid_parameters(fn).all() if site.probs is None else site.probs.min() >= 0
+            ):
+                raise _invalid_parameters(statement)
         return site
 
 
@@ -140,6 +156,10 @@ def stray_randomness(subject: str) -> ModelError:
         f"{subject} uses random numbers from outside pyro.sample (such as torch.rand, NumPy, `random` or dropout), "
         "which cannot be carried into another world. Draw them with pyro.sample."
     )
+
+
+def _invalid_parameters(statement: Statement) -> ModelError:
+    return ModelError(f"The site {statement.name!r} has invalid parameters: {statement.fn}. Correct them.")
 
 
 def _merged(site: Site, earlier: Site) -> Site:
@@ -154,12 +174,14 @@ def _own_value(statement: Statement) -> torch.Tensor:
     value = None if message["value"] is None else torch.as_tensor(message["value"])
     if value is not None and not value.isnan().any():
         return value
+    if value is None and isinstance(fn := message["fn"], td.Categorical) and "probs" in vars(fn):
+        return (fn.probs / torch.empty_like(fn.probs).exponential_()).argmax(-1)  # quicker than torch's own sampler
     try:
         drawn = message["fn"].sample()
     except RuntimeError:
         if has_valid_parameters(statement.fn).all():
             raise
-        raise ModelError(f"The site {statement.name!r} has invalid parameters: {statement.fn}. Correct them.") from None
+        raise _invalid_parameters(statement) from None
     return drawn if value is None else torch.where(value.isnan(), drawn, value)
 
 
@@ -177,7 +199,7 @@ def _describe(statement: Statement) -> Site:
         if message["is_observed"]:
             site.shape = tuple(torch.broadcast_shapes(site.shape, message["fn"].shape()))
             site.observation = statement.fixed.expand(site.shape).numpy()
-        if not site.observed and not bool(torch.as_tensor(message["scale"]).eq(1).all()):
+        if not site.observed and np.any(np.asarray(message["scale"]) != 1):
             raise ModelError(f"The unobserved site {name!r} is under poutine.scale. Scale only the observations.")
         site.categories, site.event_dim = count_categories(fn), len(fn.event_shape)
         site.discrete = bool(site.categories) or fn.support.is_discrete
@@ -188,12 +210,14 @@ def _describe(statement: Statement) -> Site:
 
 def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -> Sources:
     """The sites behind a distribution that may keep its parameters anywhere: those that its density reads."""
-    escaped_before, tracker.escaped, tracker.paused = tracker.escaped, NONE, False
+    escaped_before, tracker.escaped = tracker.escaped, NONE
+    tracker.resume()
     try:
         density = statement.fn.log_prob(site.example)
     except NotImplementedError:
         density = None
-    tracker.paused = True
+    finally:
+        tracker.pause()
     sources = tracker.sources([density, *vars(statement.fn).values()]) | tracker.escaped
     tracker.escaped = escaped_before
     return sources

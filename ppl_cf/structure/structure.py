@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 
 from ppl_cf.errors import Error, ModelError
@@ -54,9 +55,12 @@ class Structure:
         self.sites = self.reader.sites
         remedy = "Check that it runs on its own, and pass its arguments as model_args or model_kwargs."
         with isolated(dtype=self.dtype), blame_model("when it was run", remedy):
+            callers_params = set(pyro.get_param_store())
             self._runs = [self.reader.run()]
             if self.opaque:
                 self._runs += [self.reader.run(_any_possible_value) for _ in range(EXPLORING_RUNS)]
+            # Parameters that the model made for itself leave the store with us, and cannot be made inside a batch.
+            self.program = self.reader.program = self.program.with_stored_params(leave_out=callers_params)
         if not self.sites:
             raise ModelError("The model has no sites. Name its variables with pyro.sample and pyro.deterministic.")
 

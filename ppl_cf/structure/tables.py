@@ -88,6 +88,10 @@ class _Tabulation:
     def complete(self) -> Tables:
         for attempt in range(200):
             self.classify()
+            for name in self.parents:  # reading has already seen all that an exogenous site has to show
+                site = self.reader.sites[name]
+                if site.probs is not None and not site.observed:
+                    self.found[name] = (), site.probs, None
             pending = [name for name in self.parents if self.found.get(name, [None])[0] != self.signature(name)]
             if not pending:
                 for name in self.parents:
@@ -252,11 +256,9 @@ class _Tabulation:
             if any(size > plan.radices[plan.colours[parent]] for parent, size in zip(parents, sizes, strict=True)):
                 continue
             site = self.reader.sites[name]
-            blank = np.full(
-                (plan.runs, site.categories) if site.categories and not _is_weight(site) else plan.runs,
-                np.nan,
-            )
-            table = plan.table(results.get(name, blank), parents, sizes)
+            if name not in results:  # no run reached it
+                results[name] = np.full((plan.runs, *_own_axes(site)), np.nan)
+            table = plan.table(results[name], parents, sizes)
             reached = None
             if not self.batched:
                 reached = plan.table(results.get((name, "reached"), np.zeros(plan.runs)), parents, sizes) == 1
@@ -279,7 +281,7 @@ class _Tabulation:
             None if reached is None or reached.all() else ~reached,
         )
         present = raw if absent is None else raw[reached]
-        if np.isnan(present).any() or (site.categories and not _is_weight(site) and (present < 0).any()):
+        if np.isnan(present).any() or (_own_axes(site) and (present < 0).any()):
             self.result.missing[name] = f"{name!r} is not a number, or has invalid probabilities, on some settings"
             return
 
@@ -300,6 +302,10 @@ class _Tabulation:
                 # A parent that was not reached was not read either, so any of its values will do.
                 arrays = {key: np.concatenate([array, array.take([0], axis)], axis) for key, array in arrays.items()}
         tables[name] = Table(parents, values, observed=self.observed.get(name), **arrays)
+
+
+def _own_axes(site: Site) -> tuple[int, ...]:
+    return (site.categories,) if site.categories and not _is_weight(site) else ()
 
 
 def _is_weight(site: Site) -> bool:
