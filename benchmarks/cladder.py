@@ -27,7 +27,7 @@ def arguments(line):
     if kind in ("ate", "ett"):
         return {"target": getattr(cf.queries, kind)(cause, effect)}
     if kind in ("nde", "nie"):
-        return {"target": getattr(cf.queries, kind)(cause, line["mediators"][0], effect)}
+        return {"target": getattr(cf.queries, kind)(cause, line["mediators"], effect)}
     return {"target": effect, "do": line["action"], "given": line["evidence"]}
 
 

@@ -81,7 +81,7 @@ class Family:
         return pd.DataFrame({f"X{at}": values[at] for at in self.observed})
 
     def twin_tables(self):
-        """The twin network as one would build it by hand: (name, parents, table), sharing what the action leaves alone."""
+        """The twin network as (name, parents, table), sharing whatever the action leaves alone."""
         copied, eye = {}, np.eye(self.size)
         for at, own in enumerate(self.parents):
             table = eye[(self.functions[at][..., None] + np.arange(self.size)) % self.size]

@@ -33,12 +33,7 @@ def main() -> None:
     )
 
     print("\nNow Bastet can also sneak out of a window (W). Warm days and sneaking each have probability 0.5.")
-    _ask(
-        SCM(feeder),
-        "The birds have left. Would they have stayed, had Bastet stayed in?",
-        "L(B=0) == 0",
-        "L == 1",
-    )
+    _ask(SCM(feeder), "The birds have left. Would they have stayed, had Bastet stayed in?", "L(B=0) == 0", "L == 1")
 
     print("\nThe crow (C) tends to draw Bastet out and keep Oscar in. If both are out, there is a chase (W).")
     scm = SCM(crow)

@@ -6,7 +6,7 @@ import torch
 
 
 def feeder(p: float = 0.5, q: float = 0.5) -> None:
-    """On a warm day (T) the door is open (D), and Oscar (O) and Bastet (B) go out. Either cat makes the birds leave (L).
+    """On a warm day (T) the door is open (D), so Oscar (O) and Bastet (B) go out. Either scares the birds off (L).
 
     Bastet may also sneak out of the window (W). The day is warm with probability `p`; she sneaks with probability `q`.
 

@@ -6,7 +6,7 @@ import torch
 
 
 def feeder_no_window(p: float = 0.5) -> None:
-    """On a warm day (T) the door is open (D), and Oscar (O) and Bastet (B) go out. Either cat makes the birds leave (L).
+    """On a warm day (T) the door is open (D), so Oscar (O) and Bastet (B) go out. Either scares the birds off (L).
 
     Examples
     --------

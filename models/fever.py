@@ -6,7 +6,7 @@ import torch
 
 
 def fever() -> None:
-    """An infection raises the morning's temperature. A hot patient tends to take a pill, which cuts the evening's fever.
+    """An infection raises the morning's temperature. A hot patient tends to take a pill, which eases the evening's.
 
     Examples
     --------
@@ -24,5 +24,5 @@ def fever() -> None:
     pill = pyro.deterministic("pill", (morning > reluctance).to(morning.dtype))
 
     course = pyro.sample("course", dist.LogNormal(0.0, 0.25))
-    relief = pill * (0.7 - 0.4 * bacterial)
+    relief = pill * (0.8 - 0.4 * bacterial) / (1 + 0.2 * severity**2)
     pyro.deterministic("evening", 36.8 + excess * (1 - relief) * course)

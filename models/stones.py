@@ -6,7 +6,9 @@ import torch
 
 
 def stones() -> None:
-    """Suzy and Billy may throw (ST, BT). Her stone hits first (SH); his hits (BH) if hers did not. A hit breaks the bottle (Y).
+    """Suzy and Billy may each throw a stone (ST, BT). A hit breaks the bottle (Y).
+
+    Her stone arrives first (SH), so his hits (BH) only if hers did not.
 
     Examples
     --------

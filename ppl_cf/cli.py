@@ -64,11 +64,7 @@ def _demo(_: argparse.Namespace) -> None:
 
 def _query(options: argparse.Namespace) -> None:
     answer = _load(options).query(
-        options.target,
-        given=_given(options),
-        method=options.method,
-        num_samples=options.num_samples,
-        seed=options.seed,
+        options.target, given=_given(options), method=options.method, num_samples=options.num_samples, seed=options.seed
     )
     if not options.json:
         print(answer)

@@ -37,12 +37,7 @@ def isolated(seed: int = 0, dtype: torch.dtype = torch.float64) -> Iterator[None
     On exit torch's random state and default dtype are as they were, and parameters created inside are gone.
     Pyro's validation is off inside, as it is slow and cannot run on a batch of units.
     """
-    with (
-        _GLOBAL_STATE,
-        torch.random.fork_rng(devices=[]),
-        pyro.validation_enabled(False),
-        pyro.poutine.block(),
-    ):
+    with _GLOBAL_STATE, torch.random.fork_rng(devices=[]), pyro.validation_enabled(False), pyro.poutine.block():
         store = pyro.get_param_store()
         callers_params, callers_dtype = set(store.keys()), torch.get_default_dtype()
         torch.default_generator.manual_seed(seed)

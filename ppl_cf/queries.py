@@ -1,9 +1,11 @@
 """The standard causal queries. Anything that takes a target takes one of these.
 
 Each takes `treated` and `control`, the two values of the cause (1 and 0 unless given). `outcome` is the value
-of the effect that counts as having happened; the averages use the effect's own value when it is None.
+of the effect that counts as having happened; the averages use the effect's own value when it is None. `mediator` is
+a name, or a list of names.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from ppl_cf.language.parser import quote
 from ppl_cf.language.question import Query
 
 __all__ = ["Query", "ate", "ett", "nde", "nie", "pn", "pns", "ps"]
+
+Mediators = str | Sequence[str]
 
 
 def pn(cause: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = 1) -> Query:
@@ -73,7 +77,9 @@ def ett(cause: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome:
     return Query(target, f"{quote(cause)} == {_literal(treated)}")
 
 
-def nde(cause: str, mediator: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None) -> Query:
+def nde(
+    cause: str, mediator: Mediators, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None
+) -> Query:
     """Natural direct effect: change the cause, and hold the mediator where it would have been.
 
     Examples
@@ -85,7 +91,9 @@ def nde(cause: str, mediator: str, effect: str, *, treated: Any = 1, control: An
     return Query(_difference(crossed, _had(effect, cause, control), outcome))
 
 
-def nie(cause: str, mediator: str, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None) -> Query:
+def nie(
+    cause: str, mediator: Mediators, effect: str, *, treated: Any = 1, control: Any = 0, outcome: Any = None
+) -> Query:
     """Natural indirect effect: hold the cause, and move the mediator to where the cause would take it.
 
     Examples
@@ -105,8 +113,10 @@ def _had(effect: str, cause: str, value: Any) -> str:
     return f"{quote(effect)}({quote(cause)}={_literal(value)})"
 
 
-def _crossed(cause: str, mediator: str, effect: str, direct: Any, mediated: Any) -> str:
-    return f"{quote(effect)}({quote(cause)}={_literal(direct)}, {quote(mediator)}={_had(mediator, cause, mediated)})"
+def _crossed(cause: str, mediator: Mediators, effect: str, direct: Any, mediated: Any) -> str:
+    names = [mediator] if isinstance(mediator, str) else mediator
+    held = ", ".join(f"{quote(name)}={_had(name, cause, mediated)}" for name in names)
+    return f"{quote(effect)}({quote(cause)}={_literal(direct)}, {held})"
 
 
 def _difference(first: str, second: str, outcome: Any) -> str:

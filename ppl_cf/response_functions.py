@@ -89,7 +89,8 @@ def _probabilities(name: str, prior: Mapping[int, float] | Sequence[float] | tor
     probs = prior if isinstance(prior, torch.Tensor) else torch.tensor(prior, dtype=torch.float64)
     if probs.shape[-1:] != (count,):
         raise ModelError(
-            f"{name!r} has {count} response functions, but its prior has shape {tuple(probs.shape)}. Give one probability for each."
+            f"{name!r} has {count} response functions, but its prior has shape {tuple(probs.shape)}. Give one "
+            "probability for each."
         )
     # A tensor may come from another site, whose value must not be read into Python.
     if not isinstance(prior, torch.Tensor) and (probs.min() < 0 or abs(probs.sum() - 1) > 1e-6):

@@ -190,7 +190,7 @@ class SCM(Report):
     ) -> Comparison:
         """Answer a question by several methods and numbers of draws, and measure each against the exact answer.
 
-        By default it uses every method that applies. One that fails, or fails its diagnostics, is listed with the reason.
+        By default it uses every method that applies. One that fails is listed with the reason.
 
         Examples
         --------
@@ -275,8 +275,7 @@ class SCM(Report):
 
         session = self._session()
         return plot_graph(
-            reports.twin_graph(session, world_of(do, session.vocabulary), session.question("0", None, given)),
-            ax,
+            reports.twin_graph(session, world_of(do, session.vocabulary), session.question("0", None, given)), ax
         )
 
     def _report(self) -> tuple[str, list[Block]]:

@@ -10,14 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ppl_cf.errors import (
-    ImpossibleEvidenceError,
-    ModelError,
-    QueryError,
-    UndeterminedError,
-    listing,
-    suggestion,
-)
+from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, UndeterminedError, listing, suggestion
 from ppl_cf.inference.estimate import Estimate, weighted_sum
 from ppl_cf.inference.hidden_noise import Noise, check_noise
 from ppl_cf.inference.mechanisms import UnreadPath
@@ -25,16 +18,7 @@ from ppl_cf.inference.methods import Request, estimate
 from ppl_cf.inference.worlds import fit_shape
 from ppl_cf.isolation import callers_dtype, isolated
 from ppl_cf.language.question import Given, Query, Question, ask, show
-from ppl_cf.language.terms import (
-    Operation,
-    Term,
-    Variable,
-    all_variables,
-    is_event,
-    same,
-    summands,
-    variables,
-)
+from ppl_cf.language.terms import Operation, Term, Variable, all_variables, is_event, same, summands, variables
 from ppl_cf.language.vocabulary import Vocabulary
 from ppl_cf.results.answer import Answer, Background
 from ppl_cf.structure.fingerprint import fingerprint
@@ -85,11 +69,13 @@ class Session:
                 or sites[name].categories not in (0, len(labels))
             ):
                 raise ModelError(
-                    f"states[{name!r}] must be a list with a different name for each value of the site, in order; got {states[name]!r}."
+                    f"states[{name!r}] must be a list with a different name for each value of the site, in order; "
+                    f"got {states[name]!r}."
                 )
         if draws and not self.structure.draws:
             raise ModelError(
-                f"posterior_samples holds only {listing(draws)}, and no unobserved sample site. Pass draws of the model's parameters."
+                f"posterior_samples holds only {listing(draws)}, and no unobserved sample site. Pass draws of the "
+                "model's parameters."
             )
 
     @property
@@ -132,7 +118,8 @@ class Session:
                 question.observed[variable] = rows = fit_shape(rows, name, site.shape, len(rows))
             if not variable.world and name in self.structure.draws:
                 raise QueryError(
-                    f"{name!r} is fixed by posterior_samples, so it cannot be evidence too. Leave it out of one of them."
+                    f"{name!r} is fixed by posterior_samples, so it cannot be evidence too. Leave it out of one of "
+                    "them."
                 )
             if not variable.world and site.observation is not None:
                 if not (same(rows, site.observation) | np.isnan(rows + site.observation)).all():
@@ -162,10 +149,7 @@ class Session:
                 self.estimate(replace(question, target=term), replace(request, seed=request.seed + 1000 * at, also=()))
                 for at, (_, term) in enumerate(parts)
             ]
-            result, row_of = (
-                weighted_sum([weight for weight, _ in parts], [part for part, _ in runs]),
-                runs[0][1],
-            )
+            result, row_of = (weighted_sum([weight for weight, _ in parts], [part for part, _ in runs]), runs[0][1])
             refusal = str(error)
 
         target = question.target
@@ -190,8 +174,7 @@ class Session:
         self._check_current()
         target = _without_worlds(question.target)
         return self.answer(
-            replace(question, target=target, target_text=show(target)),
-            replace(request, method="auto", also=()),
+            replace(question, target=target, target_text=show(target)), replace(request, method="auto", also=())
         )
 
     def _joint(self, question: Question, request: Request) -> Estimate:

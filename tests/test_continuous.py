@@ -271,7 +271,8 @@ def test_a_neural_mechanism_in_float32():
 def test_the_mixed_story_against_rejection_sampling():
     scm = cf.SCM(fever)
     factual = scm.sample(400_000, seed=0).query("pill == 0 and abs(evening - 39) < 0.02")
-    would_be = 36.8 + (factual["evening"] - 36.8) * (0.3 + 0.4 * factual["bacterial"])
+    relief = (0.8 - 0.4 * factual["bacterial"]) / (1 + 0.2 * factual["severity"] ** 2)
+    would_be = 36.8 + (factual["evening"] - 36.8) * (1 - relief)
     for method in SAMPLERS:
         answer = scm.query("evening(pill=1)", given={"pill": 0, "evening": 39.0}, method=method, seed=0)
         assert abs(answer.mean - would_be.mean()) <= 4 * math.hypot(answer.mcse, would_be.sem())

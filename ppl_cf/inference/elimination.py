@@ -71,7 +71,8 @@ class Plan:
         self.largest, self.cost, self.variables = ordering.largest, ordering.cost, len(ordering.variables)
         if self.cost > MAX_COST:
             raise TooLargeError(
-                f"The twin network needs a table of at least {self.largest:.3g} cells (the limit is {MAX_CELLS:.3g}, and "
+                f"The twin network needs a table of at least {self.largest:.3g} cells (the limit is "
+                f"{MAX_CELLS:.3g}, and "
                 f"{MAX_COST:.3g} for all tables together). Use method='auto' to sample, or ask about fewer worlds."
             )
         rank = {variable: at for at, variable in enumerate([*ordering.variables, output])}
@@ -136,7 +137,7 @@ class Plan:
         return table[..., index : index + 1] if isinstance(index, int) else table.take(index, axis=-1)
 
     def _run_scaled(self, hard: Mapping[int, Index], soft: Mapping[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """In plain numbers. Each table has a bound on its entries' logarithms, and is rescaled before it can underflow."""
+        """In plain numbers. A bound on each table's logarithms says when to rescale it, before it can underflow."""
         leaves, spans = len(self.leaves), self.spans.copy()
         results: dict[int, np.ndarray] = {}
         log_scale = np.zeros(1)
@@ -186,10 +187,7 @@ def _leaf(factor: Factor, free: list[int], sizes: Mapping[int, int]) -> _Leaf:
         strides.append((variable, stride))
         stride *= sizes[variable]
     return _Leaf(
-        np.ascontiguousarray(table).reshape(*table.shape[: len(free)], stride),
-        factor.is_log,
-        tuple(strides),
-        None,
+        np.ascontiguousarray(table).reshape(*table.shape[: len(free)], stride), factor.is_log, tuple(strides), None
     )
 
 

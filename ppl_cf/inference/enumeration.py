@@ -68,7 +68,7 @@ def predict(problem: Problem, units: Units, world: World) -> Units:
 
     def other_world(mechanisms: Intercept, replayed: Tensors, action: Tensors) -> None:
         model = poutine.replay(ForgetObservations()(problem.structure.program), trace=as_trace(replayed))
-        pyro.do(mechanisms(model), data=action)()
+        pyro.do(mechanisms(model), data=dict(action))()
 
     action = action_values(problem, units, world)
     replayed = exogenous_values(problem, units, world)

@@ -64,9 +64,7 @@ class Estimate:
             values = np.broadcast_to(distinct.reshape(-1, *(1,) * (weights.ndim - 2)), weights.shape)
         else:
             values = np.moveaxis(
-                quantiles(self.values, self.weights, (np.arange(_QUANTILE_POINTS) + 0.5) / _QUANTILE_POINTS),
-                0,
-                1,
+                quantiles(self.values, self.weights, (np.arange(_QUANTILE_POINTS) + 0.5) / _QUANTILE_POINTS), 0, 1
             )
             weights = np.broadcast_to(1 / _QUANTILE_POINTS, values.shape)
         return replace(self, values=values, weights=weights, joint={}, chains=0)

@@ -17,7 +17,8 @@ class Unsolved(ModelError):
 
     def __init__(self, names: list[str]) -> None:
         super().__init__(
-            f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must be monotone "
+            f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must be "
+            "monotone "
             "in a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
         )
         self.names = names
@@ -32,9 +33,7 @@ def weigh_observations(problem: Problem, units: Units) -> Units:
         observed, value = values[rows], run["value", name]
         if ("computed", name) in run:
             value = np.where(
-                np.isnan(run["computed", name]) & (problem.sites[name].kind == "random"),
-                value,
-                run["computed", name],
+                np.isnan(run["computed", name]) & (problem.sites[name].kind == "random"), value, run["computed", name]
             )
         elif problem.structure.batched:
             continue

@@ -36,7 +36,8 @@ def check_enumerable(problem: Problem, patience: float = 1.0) -> None:
         each = f" for each of {problem.groups:,} rows and draws" if problem.groups > 1 else ""
         slow = "" if structure.batched else " for a model that has to run one unit at a time"
         raise TooLargeError(
-            f"Enumeration needs up to {size} settings of the noise{each}; the limit is {limit:,.0f}{slow}. Use method='auto'."
+            f"Enumeration needs up to {size} settings of the noise{each}; the limit is {limit:,.0f}{slow}. Use "
+            "method='auto'."
         )
 
 
@@ -69,8 +70,5 @@ def enumerate_exactly(problem: Problem, bar: tqdm) -> Estimate:
     estimate = Estimate.weighted("enumerate", by_group([batch[2] for batch in batches], 0.0), weights)
     joint = {label: by_group([batch[3][label] for batch in batches], 0.0) for label in batches[0][3]}
     return replace(
-        estimate,
-        per_group={"log_evidence": log_evidence},
-        details={"settings": int(counts.max())},
-        joint=joint,
+        estimate, per_group={"log_evidence": log_evidence}, details={"settings": int(counts.max())}, joint=joint
     )

@@ -145,8 +145,7 @@ def _gumbel(probs: Sequence[np.ndarray], picks: Sequence[np.ndarray], chances: S
     with np.errstate(all="ignore"):
         knots = np.sort(np.concatenate([start, np.nan_to_num(a / (a + b)).clip(start, stop), stop], axis=-1))
         sums = np.stack(
-            [np.maximum(a * (1 - t[..., None]), b * t[..., None]).sum(-1) for t in np.moveaxis(knots, -1, 0)],
-            -1,
+            [np.maximum(a * (1 - t[..., None]), b * t[..., None]).sum(-1) for t in np.moveaxis(knots, -1, 0)], -1
         )
         widths = np.diff(knots)
         two_winners = np.where(widths > 1e-14 * knots[..., 1:], widths / (sums[..., 1:] * sums[..., :-1]), 0).sum(-1)

@@ -99,10 +99,7 @@ class Solver:
                     for equation, target, (root, slope, fallback) in zip(equations, wanted, roots, strict=True):
                         with np.errstate(divide="ignore", invalid="ignore"):
                             log_slope = np.where(np.isfinite(root), np.log(np.abs(slope)), 0.0)
-                        rootless, per_unit = (
-                            ~np.isfinite(root) & ~np.isnan(target),
-                            equation.site in problem.per_unit,
-                        )
+                        rootless, per_unit = (~np.isfinite(root) & ~np.isnan(target), equation.site in problem.per_unit)
                         solved[equation.noise] = np.where(rootless, fallback, root)
                         units = units.weighed(
                             -by_part(problem, log_slope, per_unit), by_part(problem, rootless, per_unit)
@@ -114,11 +111,7 @@ class Solver:
     ) -> list[tuple[np.ndarray, ...]]:
         """Roots and slopes where the site is affine in the noise's value: two points fix the line."""
         results = probe(
-            self.problem,
-            units,
-            equations,
-            spread(self.problem, units, equations, np.array([-1.0, 1.0])),
-            solved,
+            self.problem, units, equations, spread(self.problem, units, equations, np.array([-1.0, 1.0])), solved
         )
         roots: list[tuple[np.ndarray, ...]] = []
         for equation, target, (noise, value) in zip(equations, wanted, results, strict=True):
@@ -181,7 +174,7 @@ class Solver:
             site = sites[equation.noise]
             fits = mismatch(problem, equation.site, run["computed", equation.site], evidence[equation.site]) == 0
             chances = site.probs * np.moveaxis(fits.reshape(count, len(units), *site.shape)[: site.categories], 0, -1)
-            chances = np.where(chances.any(axis=-1, keepdims=True), chances, site.probs)
+            chances = chances + site.probs * ~chances.any(axis=-1, keepdims=True)  # if none fits, any will do
             chances /= chances.sum(axis=-1, keepdims=True)
             pick = monotone_choice(
                 edges(torch.from_numpy(chances)), torch.tensor(units.noise[site.name, FACTUAL])

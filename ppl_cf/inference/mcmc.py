@@ -48,8 +48,7 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
     by_chain = estimate.values.reshape(groups, chains, length, -1)
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.maximum(
-            _error_of_mean(by_chain),
-            _error_of_mean(by_chain.reshape(groups, ISLANDS, count // ISLANDS, -1)) / 1.5,
+            _error_of_mean(by_chain), _error_of_mean(by_chain.reshape(groups, ISLANDS, count // ISLANDS, -1)) / 1.5
         )
         scores = space.by_group(np.stack(log_likelihoods, axis=2)).reshape(groups, chains, length, -1)
         watched = np.concatenate([by_chain, scores], axis=-1)
@@ -57,7 +56,7 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
         r_hat = rhat(np.moveaxis(watched.reshape(groups, ISLANDS, count // ISLANDS, -1), 0, 2)).max(axis=1)
 
     failures = {}
-    arrived = space.by_group(population.arrived).all(axis=(1, 2))
+    arrived = space.by_group(population.arrived).min(axis=(1, 2))
     for group in range(groups):
         if not arrived[group]:
             failures[group] = NO_DRAW_FITS
@@ -65,7 +64,8 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
             failures[group] = f"the chains disagree (R-hat is {r_hat[group]:.3f}, above 1.01)"
         elif mixing[group] < chains * min(8, length / 3) * (1 - 2 / np.sqrt(chains)) or ess[group] < least_ess:
             failures[group] = (
-                f"the chains mix too slowly ({count:,} draws give an effective sample size of {min(mixing[group], ess[group]):.0f})"
+                f"the chains mix too slowly ({count:,} draws give an effective sample size of "
+                f"{min(mixing[group], ess[group]):.0f})"
             )
     per_group = {"ess": ess, "r_hat": r_hat, "num_samples": np.full(groups, count)}
     estimate = with_error(estimate, error.reshape(estimate.mean.shape), ess, space.problem)

@@ -225,8 +225,7 @@ class Mechanisms:
         if probs is None:  # a count
             certain_zero = fn.log_prob(torch.zeros(())).double().exp()
             probs = torch.stack(
-                torch.broadcast_tensors(certain_zero, 1 - certain_zero, fn.mean.double() * (certain_zero < 1)),
-                -1,
+                torch.broadcast_tensors(certain_zero, 1 - certain_zero, fn.mean.double() * (certain_zero < 1)), -1
             )
         parts = [probs.expand(*shape, -1)]
         for name in sorted(self.problem.structure.causes(site.name)):
@@ -245,10 +244,7 @@ class Mechanisms:
     def finish(self) -> Tensors:
         scores = torch.cat([torch.zeros(self.problem.units, 1, dtype=torch.float64), *self.scores.values()], dim=1)
         ruled_out = scores == -torch.inf
-        totals = {
-            "log_weight": torch.where(ruled_out, 0.0, scores).sum(1),
-            "violation": ruled_out.sum(1).double(),
-        }
+        totals = {"log_weight": torch.where(ruled_out, 0.0, scores).sum(1), "violation": ruled_out.sum(1).double()}
         if not self.world:  # whose score is not a number, if any is
             owners = torch.tensor([0, *map(self.problem.order.__getitem__, self.scores)])
             widths = torch.tensor([1, *(score.shape[1] for score in self.scores.values())])

@@ -54,10 +54,7 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
         ):
             groups = (rows[:, None] * structure.draw_count + np.arange(structure.draw_count)).ravel()
             parts.append(
-                (
-                    groups,
-                    _by_running(structure, distinct.take(rows), replace(request, seed=request.seed + pattern)),
-                )
+                (groups, _by_running(structure, distinct.take(rows), replace(request, seed=request.seed + pattern)))
             )
         result = merge(parts, distinct.rows * structure.draw_count)
 
@@ -77,7 +74,8 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
             else "Use method='auto', or a larger num_samples."
         )
         raise ConvergenceError(
-            f"method={result.method!r} gives no reliable answer{where}: {next(iter(result.failures.values()))}. {remedy}"
+            f"method={result.method!r} gives no reliable answer{where}: {next(iter(result.failures.values()))}. "
+            f"{remedy}"
         )
     if not np.isfinite(result.mean[~failed]).all():
         raise undefined_target(question.target_text)

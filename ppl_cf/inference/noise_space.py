@@ -71,10 +71,9 @@ class NoiseSpace:
         problem, parts = self.problem, []
         for units in self._batches(points, complete=True):
             check_units(problem, units)
-            arrays = {
-                None: units.evaluate(problem.question.target),
-                "": units.final_log_weight,
-            } | joint_values(problem, units)
+            arrays = {None: units.evaluate(problem.question.target), "": units.final_log_weight} | joint_values(
+                problem, units
+            )
             parts.append({key: array.reshape(len(self.groups), -1, *array.shape[1:]) for key, array in arrays.items()})
         whole = {key: np.concatenate([part[key] for part in parts], axis=1) for key in parts[0]}
         return Outcomes(whole.pop(None), whole.pop(""), whole)  # type: ignore[arg-type]

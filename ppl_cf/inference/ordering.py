@@ -56,11 +56,7 @@ def best_ordering(
 
 
 def _greedy(
-    graph: Graph,
-    sizes: Mapping[int, int],
-    keep: Collection[int],
-    score: Callable[[Graph, int], tuple],
-    limit: int,
+    graph: Graph, sizes: Mapping[int, int], keep: Collection[int], score: Callable[[Graph, int], tuple], limit: int
 ) -> Ordering:
     scores = {variable: score(graph, variable) for variable in graph if variable not in keep}
     heap = [(value, variable) for variable, value in scores.items()]

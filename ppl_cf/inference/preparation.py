@@ -64,7 +64,7 @@ def _trial_units(problem: Problem, rng: np.random.Generator, count: int) -> Unit
 
 def _unobserved_ancestors(problem: Problem, name: str) -> set[str]:
     causes = problem.structure.causes
-    return reach(causes(name) - problem.known, lambda other: causes(other) - problem.known)
+    return reach(causes(name), causes, avoid=problem.known)
 
 
 def _continuous_targets(problem: Problem, rng: np.random.Generator) -> Arrays:

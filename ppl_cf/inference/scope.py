@@ -30,6 +30,7 @@ def find_scope(
 ) -> Scope:
     """Follow parents back from the variables and the evidence. `cautious` allows for paths not yet seen."""
     sites, children = structure.sites, structure.children()
+    parents = {name: site.parents for name, site in sites.items()}
     asked: dict[World, set[str]] = {FACTUAL: set(evidence)}
     for variable in variables:
         asked.setdefault(variable.world, set()).add(variable.name)
@@ -41,16 +42,12 @@ def find_scope(
         if cautious:
             names = set(sites)
             seeds |= {name for name, site in sites.items() if site.controls and _can_be_rerun(structure, name)}
-        needed[world] = reach(names - forced, lambda name, forced=forced: sites[name].parents - forced)  # type: ignore[misc]
-        varying[world] = needed[world] & reach(seeds - forced, lambda name, forced=forced: children[name] - forced)  # type: ignore[misc]
-        varying[world] = {
-            name for name in varying[world] if sites[name].kind != "factor" and _can_be_rerun(structure, name)
-        }
+        needed[world] = reach(names, parents.__getitem__, avoid=forced)
+        reached = needed[world] & reach(seeds, children.__getitem__, avoid=forced)
+        varying[world] = {name for name in reached if sites[name].kind != "factor" and _can_be_rerun(structure, name)}
         # The rest is replayed from the factual world, which also shows the noise of what was observed.
         needed[FACTUAL] |= {name for name in needed[world] if name not in varying[world] or name in fixed}
-    needed[FACTUAL] = varying[FACTUAL] = (
-        set(sites) if cautious else reach(needed[FACTUAL], lambda name: sites[name].parents)
-    )
+    needed[FACTUAL] = varying[FACTUAL] = set(sites) if cautious else reach(needed[FACTUAL], parents.__getitem__)
     return Scope(needed, varying)
 
 

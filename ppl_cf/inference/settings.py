@@ -117,12 +117,7 @@ def _waiting(problem: Problem, units: Units, record: dict, name: str, world: Wor
 
 
 def _split(
-    problem: Problem,
-    units: Units,
-    record: dict,
-    world: World,
-    waiting: dict[str, np.ndarray],
-    first: np.ndarray,
+    problem: Problem, units: Units, record: dict, world: World, waiting: dict[str, np.ndarray], first: np.ndarray
 ) -> Units:
     sources, changes = [np.flatnonzero(first < 0)], []
     for at, (name, elements) in enumerate(waiting.items()):
@@ -132,13 +127,7 @@ def _split(
         # While noise is still to be solved for, a chance of 0 may not be final.
         kept, value = np.nonzero((chances != 0).any(axis=1) | (problem.solve is not None and not world))
         changes.append(
-            (
-                name,
-                sum(map(len, sources)) + np.arange(len(kept)),
-                element[kept],
-                value,
-                chances[kept, :, value],
-            )
+            (name, sum(map(len, sources)) + np.arange(len(kept)), element[kept], value, chances[kept, :, value])
         )
         sources.append(rows[kept])
 
@@ -158,13 +147,7 @@ def _split(
 
 
 def _chances(
-    problem: Problem,
-    units: Units,
-    record: dict,
-    name: str,
-    world: World,
-    rows: np.ndarray,
-    element: np.ndarray,
+    problem: Problem, units: Units, record: dict, name: str, world: World, rows: np.ndarray, element: np.ndarray
 ) -> np.ndarray:
     """By unit, part of the plate and value: the chance of that response, given the site's responses so far."""
     site = problem.sites[name]

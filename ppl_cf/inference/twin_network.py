@@ -65,11 +65,7 @@ class TwinNetwork:
         self._settings: dict[str, np.ndarray] = {}
 
     def _add(
-        self,
-        values: np.ndarray,
-        site: str | None = None,
-        parents: tuple[Node, ...] = (),
-        **arrays: np.ndarray | None,
+        self, values: np.ndarray, site: str | None = None, parents: tuple[Node, ...] = (), **arrays: np.ndarray | None
     ) -> Node:
         self.nodes.append(Node(len(self.nodes), values, site, parents, **arrays))
         return self.nodes[-1]
@@ -112,10 +108,7 @@ class TwinNetwork:
         if world not in self._by_world:
             self._by_world[world] = {DRAW: self.draw} | self._action(world)
         nodes, names = self._by_world[world], list(names)
-        missing = reach(
-            {name for name in names if name not in nodes},
-            lambda name: [p for p in self.table(name).parents if p not in nodes],
-        )
+        missing = reach(names, lambda name: self.table(name).parents, avoid=nodes)
         for name in sorted(missing, key=self.position.__getitem__):
             table = self.table(name)
             inputs = [self._as_parent(nodes[parent]) for parent in table.parents]
@@ -135,7 +128,7 @@ class TwinNetwork:
         return self.tables.by_site[name]
 
     def _as_parent(self, node: Node) -> Node:
-        if node.site in self.known and self._by_world[()].get(node.site) is node:
+        if node.site is not None and node.site in self.known and self._by_world[()].get(node.site) is node:
             matches = node.values[same(node.values, self.known[node.site])]
             return self.constant(float(matches[0])) if len(matches) == 1 else node
         return node

@@ -50,7 +50,9 @@ def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
         noise = guide_trace.nodes["noise"]
         log_q = noise["fn"].log_prob(noise["value"])
         log_weight = model_trace.nodes["evidence"]["fn"].log_factor - log_q.detach()
-        elbo.append(float((log_weight.logsumexp(0) - math.log(particles)).sum()))
+        # The ELBO of the guide as cut down to the hard evidence. That of the whole guide would be -inf.
+        fits = log_weight.isfinite()
+        elbo.append(float((log_weight.where(fits, torch.nan).nanmean(0) + fits.double().mean(0).log()).sum()))
         return -(log_weight.softmax(0).nan_to_num(0.0) * log_q).sum()
 
     try:

@@ -150,7 +150,8 @@ def _with_event(question: Question, event: Term) -> Question:
 def _moved(term: Term, world: World) -> Term:
     if any(variable.world for variable in variables(term)):
         raise QueryError(
-            "The target names its own worlds, so do= is ambiguous. Put every intervention in the target, as in Y(X=1, Z=0)."
+            "The target names its own worlds, so do= is ambiguous. Put every intervention in the target, as in "
+            "Y(X=1, Z=0)."
         )
     if isinstance(term, Operation):
         return Operation(term.operator, tuple(_moved(operand, world) for operand in term.operands))

@@ -86,7 +86,7 @@ def distributions(
     if not by_draw and all(answer.is_discrete for answer in answers.values()):
         table = pd.concat([answer.probs for answer in answers.values()], axis=1, keys=list(answers)).fillna(0)
         table = table.sort_index() if table.index.dtype.kind in "if" else table
-        table = table if len(table) <= 6 else table[table.any(axis=1)]
+        table = table if table.size <= 4 else table[table.any(axis=1)]
         if len(table) <= _MOST_BARS:
             _bars(ax, table, colours, is_event(next(iter(answers.values())).question.target))
             return
@@ -109,10 +109,7 @@ def distributions(
     for (label, (values, weights)), (low, high), colour in zip(samples.items(), ends, colours, strict=False):
         if high - low <= 1e-9 * max(abs(high), 1e-3):
             ax.axvline(
-                low,
-                color=colour,
-                linewidth=2.5,
-                label=plain(f"{label} = {low:.4g}" if label else f"{low:.4g}", 40),
+                low, color=colour, linewidth=2.5, label=plain(f"{label} = {low:.4g}" if label else f"{low:.4g}", 40)
             )
             continue
         bins = (
@@ -133,21 +130,22 @@ def _bars(ax: Axes, table: pd.DataFrame, colours: Sequence[str], event: bool) ->
         bars = ax.bar(
             centres - 0.4 + width * (at + 0.5), table.iloc[:, at], width, color=colour, label=plain(label, 40)
         )
-        if table.size <= 10:
+        if table.size <= 8:
             ax.bar_label(bars, fmt="%.3f" if table.size <= 4 else "%.2f", fontsize="small")
     labels = [
         ("false", "true")[value] if event else f"{value:.4g}" if isinstance(value, float) else value
         for value in table.index
     ]
     ax.set_xticks(centres, [plain(label, 12) for label in labels])
+    ax.margins(y=0.1)
     ax.set_ylabel("probability")
     _legend(ax)
 
 
 def _legend(ax: Axes) -> None:
     if ax.get_legend_handles_labels()[1]:
-        ax.set_ylim(top=ax.get_ylim()[1] * 1.25)
-        ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=3)
+        ax.set_ylim(top=ax.get_ylim()[1] * 1.2)
+        ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=4, columnspacing=1)
 
 
 def _by_row(ax: Axes, answers: Mapping[str, Answer], colours: Sequence[str]) -> None:
@@ -181,10 +179,7 @@ def _by_row(ax: Axes, answers: Mapping[str, Answer], colours: Sequence[str]) -> 
                     label="90% interval" * (answer is last),
                 )
     kind = "element" if last.question.index is None else "row"
-    ax.set(
-        xlabel=kind if labelled else f"{kind}s, in order of the mean",
-        ylabel=plain(last.question.target_text, 35),
-    )
+    ax.set(xlabel=kind if labelled else f"{kind}s, in order of the mean", ylabel=plain(last.question.target_text, 35))
     if labelled and isinstance(last.mean, pd.Series):
         ax.set_xticks(order, [plain(label, 12) for label in last.mean.index], rotation=90 * (len(order) > 10))
     elif labelled:

@@ -56,11 +56,7 @@ def plot_comparison(comparison: Comparison, ax: Sequence[Axes] | None) -> Any:
     if len(sampled) and spread > 0:
         ends = np.array([sampled["num_samples"].min() / 1.5, sampled["num_samples"].max() * 1.5])
         right.loglog(
-            ends,
-            spread / np.sqrt(ends),
-            color=GREY,
-            linestyle="--",
-            label=r"independent draws, $\propto 1/\sqrt{n}$",
+            ends, spread / np.sqrt(ends), color=GREY, linestyle="--", label=r"independent draws, $\propto 1/\sqrt{n}$"
         )
     if len(sampled):
         right.legend(frameon=False, fontsize="small")

@@ -49,10 +49,7 @@ def _trace(answer: Answer, ax: Axes) -> Axes:
     else:
         weights = answer.estimate.weights.reshape(chains.shape)
         with np.errstate(invalid="ignore"):
-            lines, label = (
-                (weights * chains).cumsum(axis=1) / weights.cumsum(axis=1),
-                f"running mean of\n{target}",
-            )
+            lines, label = ((weights * chains).cumsum(axis=1) / weights.cumsum(axis=1), f"running mean of\n{target}")
     start = 0 if answer.background.parameters else chains.shape[1] // 50
     for at, line in enumerate(lines[:6]):
         ax.plot(
@@ -80,10 +77,7 @@ def _rank(answer: Answer, ax: Axes) -> Axes:
         ax.axhline(at + 0.6, color="black", linestyle="--", linewidth=0.8)
     ax.set_yticks(np.arange(len(chains)) + 0.3, [f"chain {at + 1}" for at in range(len(chains))])
     r_hat = answer.diagnostics.get("r_hat")
-    ax.set(
-        xlabel="rank among all draws (flat is good)",
-        title="Ranks" + (f": R-hat {r_hat:.3f}" if r_hat else ""),
-    )
+    ax.set(xlabel="rank among all draws (flat is good)", title="Ranks" + (f": R-hat {r_hat:.3f}" if r_hat else ""))
     return ax
 
 
@@ -93,16 +87,12 @@ def _weights(answer: Answer, ax: Axes) -> Axes:
     ax.semilogx(count, weights.cumsum(), color=BLUE, label="these weights")
     ax.semilogx(count, count / len(weights), color=GREY, linestyle="--", label="equal weights")
     shape = f", Pareto k {found['pareto_k']:.2f}" if np.isfinite(found.get("pareto_k", np.nan)) else ""
-    ax.set(
-        xlabel="heaviest draws",
-        ylabel="share of all weight",
-        title=f"Weights: ESS {found['ess']:,.0f}{shape}",
-    )
+    ax.set(xlabel="heaviest draws", ylabel="share of all weight", title=f"Weights: ESS {found['ess']:,.0f}{shape}")
     ax.legend(frameon=False, fontsize="small")
     return ax
 
 
 def _elbo(answer: Answer, ax: Axes) -> Axes:
     ax.plot(answer.diagnostics["elbo"], color=BLUE)
-    ax.set(xlabel="step", ylabel="importance-weighted ELBO", title="ELBO")
+    ax.set(xlabel="step", ylabel="ELBO", title="ELBO")
     return ax

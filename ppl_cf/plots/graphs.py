@@ -27,14 +27,11 @@ def plot_graph(graph: nx.DiGraph, ax: Axes | None = None) -> Axes:
     """Draw causes above their effects. Nodes may have a `role` and a `label`, and edges may be `cut`."""
     if len(graph) > MAX_NODES:
         raise TooLargeError(
-            f"The graph has {len(graph):,} nodes, and more than {MAX_NODES} cannot be read in a figure. Use .graph with networkx."
+            f"The graph has {len(graph):,} nodes; a figure can show {MAX_NODES}. Draw a part of .graph with networkx."
         )
     places = _layout(graph)
     labels = {node: plain(data.get("label", node), width=14) for node, data in graph.nodes(data=True)}
-    (left, bottom), (right, top) = (
-        np.min(list(places.values()), axis=0),
-        np.max(list(places.values()), axis=0),
-    )
+    (left, bottom), (right, top) = (np.min(list(places.values()), axis=0), np.max(list(places.values()), axis=0))
     pitch = 0.5 + 0.075 * max(len(line) for label in labels.values() for line in label.split("\n"))
     ax = axes(ax, (max(pitch * (right - left + 1.2), 5), 0.85 * (top - bottom) + 1.4))
     ax.set(xlim=(left - 0.6, right + 0.6), ylim=(bottom - 0.4, top + 0.4))
@@ -54,9 +51,7 @@ def plot_graph(graph: nx.DiGraph, ax: Axes | None = None) -> Axes:
     for cause, effect, cut in graph.edges(data="cut"):
         style = _CUT if cut else {"color": GREY if roles[cause] == "noise" else "black"}
         bend = _bend(
-            places[cause],
-            places[effect],
-            [place for node, place in places.items() if node not in (cause, effect)],
+            places[cause], places[effect], [place for node, place in places.items() if node not in (cause, effect)]
         )
         arrow = FancyArrowPatch(
             places[cause],
@@ -107,6 +102,7 @@ def _layout(graph: nx.DiGraph) -> dict[Hashable, tuple[float, float]]:
     side = dict.fromkeys(twins, 1.0) | dict.fromkeys(twins.values(), -1.0)
     layers = [[node for node in graph if depth[node] == at] for at in sorted(set(depth.values()))]
     x = {node: at - len(layer) / 2 for layer in layers for at, node in enumerate(layer)}
+    half_width = max(map(len, layers)) / 2
     for sweep in range(12):
         for layer in layers[:: 1 if sweep % 2 else -1]:
             wanted = {
@@ -114,6 +110,7 @@ def _layout(graph: nx.DiGraph) -> dict[Hashable, tuple[float, float]]:
                 + 0.8 * side.get(node, 0.0)
                 for node in layer
             }
+            wanted = {node: np.clip(place, -half_width, half_width) for node, place in wanted.items()}
             layer.sort(key=wanted.__getitem__)
             spaced = np.maximum.accumulate([wanted[node] - at for at, node in enumerate(layer)]) + np.arange(len(layer))
             x.update(zip(layer, spaced - spaced.mean() + np.mean(list(wanted.values())), strict=True))

@@ -23,27 +23,19 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
-def _causes(session: Session) -> dict[str, list[str]]:
+def causes_in_order(session: Session) -> dict[str, list[str]]:
     sites = session.structure.sites
     order = {name: at for at, name in enumerate(sites)}
     return session.run(lambda: {name: sorted(session.structure.causes(name), key=order.__getitem__) for name in sites})
 
 
-def causes_in_order(session: Session, name: str) -> list[str]:
-    return _causes(session)[name]
-
-
 def site_table(session: Session) -> pd.DataFrame:
     """One row for each site."""
-    causes, rows = _causes(session), {}
+    causes, rows = causes_in_order(session), {}
     for name, site in session.structure.sites.items():
-        role = site.kind if site.kind != "random" else "hides its noise" if causes[name] else "noise"
+        role: str = site.kind if site.kind != "random" else "hides its noise" if causes[name] else "noise"
         role = "posterior draws" if name in session.structure.draws else f"{role}, observed" if site.observed else role
-        rows[name] = (
-            role,
-            ", ".join(causes[name]),
-            str(site.shape) if site.shape and site.kind != "factor" else "",
-        )
+        rows[name] = (role, ", ".join(causes[name]), str(site.shape) if site.shape and site.kind != "factor" else "")
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["role", "parents", "shape"])
     return table if table["shape"].any() else table.drop(columns="shape")
 
@@ -53,12 +45,12 @@ def graph(session: Session) -> nx.DiGraph:
 
     result = nx.DiGraph()
     result.add_nodes_from((name, {"kind": site.kind}) for name, site in session.structure.sites.items())
-    result.add_edges_from((cause, name) for name, causes in _causes(session).items() for cause in causes)
+    result.add_edges_from((cause, name) for name, causes in causes_in_order(session).items() for cause in causes)
     return result
 
 
 def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph:
-    """The graph with a second copy of all that an action reaches. Nodes have a `role` and a `label`; edges may be `cut`."""
+    """The graph with a second copy of all that an action reaches, marked up for `plot_graph`."""
     factual, action, sites = graph(session), dict(world), session.structure.sites
     result = factual.copy()
 

@@ -44,7 +44,7 @@ def explain(session: Session, question: Question, request: Request) -> Explanati
                 session.answer(posterior, replace(request, method="auto")),
             )
 
-    rows = []
+    rows, causes = [], causes_in_order(session)
     for world in problem.worlds:
         settings = {
             name: str(session.vocabulary.label(name, term.value))
@@ -53,10 +53,8 @@ def explain(session: Session, question: Question, request: Request) -> Explanati
             for name, term in world
         }
         for name, value in settings.items():
-            causes = session.run(lambda name=name: causes_in_order(session, name)) + ["its own noise"] * (
-                sites[name].kind == "random"
-            )  # type: ignore[misc]
-            rows.append((", ".join(map("=".join, settings.items())), name, f"f({', '.join(causes)})", value))
+            inputs = causes[name] + ["its own noise"] * (sites[name].kind == "random")
+            rows.append((", ".join(map("=".join, settings.items())), name, f"f({', '.join(inputs)})", value))
     action = pd.DataFrame(rows, columns=["world", "site", "was", "becomes"])
 
     listable = (
@@ -68,9 +66,7 @@ def explain(session: Session, question: Question, request: Request) -> Explanati
     listable = listable and not unlisted_noise(problem) and log2_settings(problem) <= _MAX_LOG2_UNITS
     units = (
         _unit_table(
-            session,
-            answer,
-            replace(request, method="enumerate", avoid_twin=True, also=tuple(map(Variable, names))),
+            session, answer, replace(request, method="enumerate", avoid_twin=True, also=tuple(map(Variable, names)))
         )
         if listable
         else None

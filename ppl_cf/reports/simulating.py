@@ -52,7 +52,7 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
             values[site.name] = torch.where(valid, value.double(), torch.inf)
             return value.clone()
 
-        pyro.do(Intercept(draw)(structure.program), data=action)()
+        pyro.do(Intercept(draw)(structure.program), data=dict(action))()
         return values
 
     def work() -> Arrays:

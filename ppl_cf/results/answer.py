@@ -104,10 +104,13 @@ class Answer(Report):
         if self.is_exact or self._refusal or estimate.values.ndim > 2 or estimate.values.shape[1] < 1000:
             return None
         values, weights = estimate.values[0], estimate.weights[0]
-        drawn = np.unique(np.random.default_rng(0).choice(len(values), len(values), p=weights)) if weights.any() else []
+        drawn = np.flatnonzero(np.random.default_rng(0).poisson(weights * len(weights)))
         if len(drawn) < 1000 or (shape := pareto_k(np.abs(values[drawn] - np.median(values[drawn])))) < 0.75:
             return None
-        return f"{self.question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its mean. Use .interval(), or ask for the probability of an event."
+        return (
+            f"{self.question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its "
+            "mean. Use .interval(), or ask for the probability of an event."
+        )
 
     @property
     def mean(self) -> Any:
@@ -194,8 +197,7 @@ class Answer(Report):
             np.bincount(cells.ravel(), weights.ravel(), minlength=size).reshape(-1, len(distinct)) / self._draw_count
         )
         labels = pd.Index(
-            [self.background.label(float(f"{value:.15g}")) for value in distinct],
-            name=self.question.target_text,
+            [self.background.label(float(f"{value:.15g}")) for value in distinct], name=self.question.target_text
         )
         if self.question.index is not None and elements == 1:
             return pd.DataFrame(table[self._row_of], index=self.question.index, columns=labels)
@@ -245,9 +247,7 @@ class Answer(Report):
         arrays = {label: draws.pop("")} | {name: values for name, values in draws.items() if name != label}
         rows = 0 if self.question.index is None else self._row_of
         return answer_to_arviz(
-            {name: np.moveaxis(values, 0, 1)[:, rows] for name, values in arrays.items()},
-            chains,
-            self.question,
+            {name: np.moveaxis(values, 0, 1)[:, rows] for name, values in arrays.items()}, chains, self.question
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -300,7 +300,8 @@ class Answer(Report):
         if self.background.parameters or not self.is_discrete or len(self.probs) > 12:
             lower, upper = self.interval()
             return [
-                f"std {self.std:.3g}, 90% {'credible ' * bool(self.background.parameters)}interval [{lower:.4g}, {upper:.4g}]"
+                f"std {self.std:.3g}, 90% {'credible ' * bool(self.background.parameters)}interval [{lower:.4g}, "
+                f"{upper:.4g}]"
             ]
         if is_event(self.question.target) or (len(self.probs) == 1 and not isinstance(self.probs.index[0], str)):
             return []

@@ -100,10 +100,7 @@ def _total_variation(answer: Answer, reference: Answer) -> float:
     if answer.is_discrete and reference.is_discrete:
         return float(answer.probs.sub(reference.probs, fill_value=0).abs().sum() / 2)
     pooled = [
-        (
-            each.estimate.values.reshape(1, -1),
-            each.estimate.weights.reshape(1, -1) / len(each.estimate.weights),
-        )
+        (each.estimate.values.reshape(1, -1), each.estimate.weights.reshape(1, -1) / len(each.estimate.weights))
         for each in (answer, reference)
     ]
     edges = quantiles(*pooled[1], np.arange(1, _BINS) / _BINS)[:, 0]

@@ -47,13 +47,7 @@ class Explanation(Report):
         action: pd.DataFrame,
         units: pd.DataFrame | None,
     ) -> None:
-        self.answer, self.noises, self.action, self.units, self._left_out = (
-            answer,
-            noises,
-            action,
-            units,
-            left_out,
-        )
+        self.answer, self.noises, self.action, self.units, self._left_out = (answer, noises, action, units, left_out)
         self.abduction = pd.DataFrame(self._marginals(), columns=["noise", "value", "prior", "posterior"])
 
     def _marginals(self) -> Iterator[tuple[str, Any, float, float]]:

@@ -20,7 +20,5 @@ def answer_to_arviz(draws: dict[str, np.ndarray], chains: int, question: Questio
         target: ["row", *(f"element_{axis}" for axis in range(draws[target].ndim - 2))]
     }
     return to_arviz(
-        {"posterior": posterior, "observed_data": observed},
-        dims,
-        {"row": question.index.to_flat_index().to_numpy()},
+        {"posterior": posterior, "observed_data": observed}, dims, {"row": question.index.to_flat_index().to_numpy()}
     )

@@ -41,12 +41,7 @@ def fingerprint(program: Program) -> bytes | None:
     digest = hashlib.sha256()
     try:
         _Digester(types.SimpleNamespace(write=digest.update), protocol=5).dump(  # type: ignore[arg-type]
-            (
-                program.model,
-                program.args,
-                dict(program.kwargs),
-                dict(pyro.get_param_store().named_parameters()),
-            )
+            (program.model, program.args, dict(program.kwargs), dict(pyro.get_param_store().named_parameters()))
         )
     except Exception:  # each kind of object that cannot be pickled says so in its own way
         return None
@@ -114,9 +109,6 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
 
 def _is_library(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] in (
-        *sys.builtin_module_names,
-        "torch",
-        "pyro",
-        "numpy",
-    ) or file.startswith(_LIBRARY_FOLDERS)
+    return module.partition(".")[0] in (*sys.builtin_module_names, "torch", "pyro", "numpy") or file.startswith(
+        _LIBRARY_FOLDERS
+    )

@@ -65,7 +65,8 @@ def read_network(source: Any) -> Network:
         except Exception as error:  # the readers fail in many ways
             cause = " ".join(str(error).split())[:200]
             raise DataError(
-                f"Cannot read the network in {str(path)!r} ({type(error).__name__}: {cause}). Check that the file is whole, and in UTF-8."
+                f"Cannot read the network in {str(path)!r} ({type(error).__name__}: {cause}). Check that the file "
+                "is whole, and in UTF-8."
             ) from error
 
 

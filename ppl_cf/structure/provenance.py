@@ -36,15 +36,7 @@ _RANDOM = {
 }
 # The shape of the result tells on the contents, and shapes are read freely.
 _SHAPE_FROM_CONTENTS = {
-    *(
-        "nonzero",
-        "argwhere",
-        "masked_select",
-        "unique",
-        "unique_consecutive",
-        "bincount",
-        "repeat_interleave",
-    ),
+    *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "repeat_interleave"),
     *("arange", "linspace", "zeros", "ones", "empty", "full", "eye"),
 }
 

@@ -50,7 +50,7 @@ def quantiles(fn: Any) -> Quantiles | None:
         return quantiles(fn.base_dist)
     for family, describe in _IN_SCIPY.items():
         if isinstance(fn, family):
-            return _through_scipy(*describe(fn), discrete=fn.support.is_discrete)
+            return _through_scipy(*describe(fn), discrete=fn.support.is_discrete)  # type: ignore[attr-defined]
     if isinstance(fn, td.MultivariateNormal | td.LowRankMultivariateNormal):
         root = fn.scale_tril.double()
         return Quantiles(
@@ -105,10 +105,7 @@ def _from_own_cdf(fn: Any) -> Quantiles | None:
             return fn.icdf(level)
         position, step = torch.zeros_like(level), 20.0
         for _ in range(58):  # bisect, on a scale that covers magnitudes up to e^40
-            position, step = (
-                position + step * torch.sign(level - fn.cdf(position.sinh()).nan_to_num(0.0)),
-                step / 2,
-            )
+            position, step = (position + step * torch.sign(level - fn.cdf(position.sinh()).nan_to_num(0.0)), step / 2)
         return position.sinh()
 
     return Quantiles(value, lambda value, _: ndtri(fn.cdf(value).double()))

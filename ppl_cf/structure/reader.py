@@ -141,7 +141,7 @@ class Reader:
             site.probs = None
             if site.categories and not site.inputs:
                 probs = probabilities(fn, site.categories).numpy()
-                site.possible_values = np.count_nonzero(probs.reshape(-1, site.categories).any(axis=0))
+                site.possible_values = int(np.count_nonzero(probs.reshape(-1, site.categories).any(axis=0)))
                 site.probs = None if site.controls else probs
             # Runs check the parameters that other sites can change. These they take on trust.
             if not site.parents and not (

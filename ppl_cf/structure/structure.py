@@ -12,15 +12,7 @@ import torch
 from ppl_cf.errors import Error, ModelError
 from ppl_cf.isolation import isolated
 from ppl_cf.structure.finite import count_categories, probabilities
-from ppl_cf.structure.program import (
-    Arrays,
-    ModelFailure,
-    Program,
-    Tensors,
-    blame_model,
-    run_as_batch,
-    run_one_by_one,
-)
+from ppl_cf.structure.program import Arrays, ModelFailure, Program, Tensors, blame_model, run_as_batch, run_one_by_one
 from ppl_cf.structure.reader import Reader, Site, stray_randomness
 from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
 from ppl_cf.structure.tables import Tables, tabulate
@@ -184,11 +176,12 @@ class Structure:
         return responses
 
 
-def reach(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    """The start, and all that can be reached from it."""
-    found, stack = set(start), list(start)
+def reach(start: Iterable[str], neighbours: Callable[[str], Iterable[str]], avoid: Collection[str] = ()) -> set[str]:
+    """The start, and all that can be reached from it without touching `avoid`."""
+    found = {name for name in start if name not in avoid}
+    stack = list(found)
     while stack:
-        new = [name for name in neighbours(stack.pop()) if name not in found]
+        new = [name for name in neighbours(stack.pop()) if name not in found and name not in avoid]
         found.update(new)
         stack += new
     return found
@@ -204,7 +197,8 @@ def _shaped(draws: np.ndarray, site: Site) -> np.ndarray:
         draws
     ).all():
         raise ModelError(
-            f"posterior_samples[{site.name!r}] must be finite, with one axis of draws and then the site's shape {site.shape}; "
+            f"posterior_samples[{site.name!r}] must be finite, with one axis of draws and then the site's shape "
+            f"{site.shape}; "
             f"its shape is {draws.shape}. If the chains have an axis of their own, flatten it."
         )
     return draws.reshape(len(draws), *site.shape)
