@@ -15,7 +15,6 @@ _CONTROLS = {
     "0",
     "-1",
     "no",
-    "n",
     "off",
     "none",
     "control",
@@ -54,6 +53,8 @@ class Arms:
                 f"and an arm needs {MIN_ROWS}. Correct the label if it is a slip; else merge or remove that arm."
             )
         controls = [key for key in keys if key in _CONTROLS or _CONTROL_PHRASE.search(key)]
+        if keys == ["n", "y"]:
+            controls = ["n"]
         if not controls and len(keys) == 2:
             controls = [key for key in keys if key not in _TREATED]
         keys.sort(key=lambda key: controls != [key])

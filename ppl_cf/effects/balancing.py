@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ppl_cf.effects.discrepancy import discrepancy
-from ppl_cf.effects.estimator import Estimator, check_weight, fitting
+from ppl_cf.effects.estimator import Estimator, check_count, check_weight, fitting
 from ppl_cf.effects.representation import chunks
 from ppl_cf.effects.table import read_training
 from ppl_cf.errors import DataError, QueryError, listing
@@ -101,7 +101,7 @@ class _Balancing(Estimator):
         """Fit afresh, to a table with two arms. The arguments are those of `EffectModel.fit`."""
         check_weight("alpha", self.alpha)
         check_weight("gamma", self.gamma)
-        _check_count("steps", self.steps, least=1)
+        check_count("steps", self.steps, least=1)
         schema, units = read_training(X, treatment, outcome, covariates)
         if len(schema.arms) > 2:
             raise DataError(
@@ -183,10 +183,8 @@ class BalancingLinear(_Balancing):
         Weights of the discrepancy and of the nearest-neighbour term.
     steps : int
         Steps of RMSProp.
-    seed : int, optional
-        The same seed and table give the same fit. None follows torch's global generator.
-    progress_bar : bool
-        Show a bar on fits that take more than a moment.
+    seed, progress_bar
+        As in `EffectModel`.
 
     Examples
     --------
@@ -254,9 +252,9 @@ class BalancingNet(_Balancing):
         if np.shape(self.layers) != (2,):
             raise QueryError(f"layers must be a pair such as (2, 2) or (4, 0); got {self.layers!r}.")
         before, after = self.layers
-        _check_count("layers[0]", before, least=1)
-        _check_count("layers[1]", after, least=0)
-        _check_count("units", self.units, least=1)
+        check_count("layers[0]", before, least=1)
+        check_count("layers[1]", after, least=0)
+        check_count("units", self.units, least=1)
         widths = [self.units + 1] + [self.units] * after
         return _Network(_relu_layers([columns] + [self.units] * before), _relu_layers(widths), widths[-1])
 
@@ -272,8 +270,3 @@ def _refit_output(network: _Network, x: torch.Tensor, t: torch.Tensor, y: torch.
     weights = torch.linalg.solve(centred.T @ centred + _RIDGE * torch.eye(centred.shape[1]), centred.T @ target)
     network.output.weight.copy_(weights)
     network.output.bias.copy_(target.mean() - features.mean(0) @ weights)
-
-
-def _check_count(name: str, value: int, least: int) -> None:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise QueryError(f"{name} must be a whole number, {least} or more; got {value!r}.")

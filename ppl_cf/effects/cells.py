@@ -38,6 +38,11 @@ def labels(column: pd.Series, name: str) -> tuple[np.ndarray, dict[str, Any]]:
     return np.array([*(place.get(key, -1) for key in folded), -1])[codes], spellings
 
 
+def holds_dates(column: pd.Series) -> bool:
+    """Whether `numbers` gives days since 1970 for this column."""
+    return any(_DATE.fullmatch(label(value)) for value in column.dropna().head(20))
+
+
 def numbers(column: pd.Series, name: str, required: bool = False) -> np.ndarray | None:
     """The column as floats with NaN for missing, or None if it holds categories and numbers are not required."""
     if types.is_datetime64_any_dtype(column):

@@ -1,7 +1,7 @@
 """Turn covariates of any type and unit into bounded numbers of about unit spread."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -34,6 +34,7 @@ class Numeric:
     spread: float
     limits: np.ndarray
     gap_share: float
+    dates: bool = False
 
     @classmethod
     def of(cls, name: str, values: np.ndarray) -> "Numeric":
@@ -71,7 +72,8 @@ class Numeric:
         drawn_in = encoded[0].astype(float) * self.spread + self.centre
         inside, unit = np.clip(drawn_in, *self.fences), _SQUEEZE * np.ptp(self.fences)
         values = inside + np.sign(drawn_in - inside) * unit * np.expm1(np.abs(drawn_in - inside) / unit)
-        return np.where(encoded[1] > 0, np.nan, values) if self.gap_share else values
+        values = np.where(encoded[1] > 0, np.nan, values) if self.gap_share else values
+        return (values * 86_400).astype("datetime64[s]") if self.dates else values
 
     def _drawn_in(self, values: np.ndarray) -> np.ndarray:
         inside, unit = np.clip(values, *self.fences), _SQUEEZE * np.ptp(self.fences)
@@ -173,7 +175,7 @@ def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical |
                     f"Column {name!r} numbers the rows, so it looks like an identifier. Drop it; or, if it is a "
                     "real measurement, list it with the others in covariates=."
                 )
-        return Numeric.of(name, values)
+        return replace(Numeric.of(name, values), dates=cells.holds_dates(column))
     codes, spellings = cells.labels(column, name)
     if np.ptp(codes) == 0:
         return "constant"

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, xlog1py, xlogy
 
+from ppl_cf.effects.estimator import check_count
 from ppl_cf.effects.fitting import relative_noise
 from ppl_cf.effects.posterior import Posterior, interval
 from ppl_cf.effects.table import Schema, Units
@@ -45,7 +46,7 @@ class Summary(Report):
     notes: list[str]
 
     def _report(self) -> tuple[str, list[Block]]:
-        leading = self.drivers[self.drivers > 0.1 * self.drivers.max()].head(5)
+        leading = self.drivers[self.drivers > max(0.1 * self.drivers.max(), 0.5 * self.effects.sd.min())].head(5)
         status = "converged" if self.converged else "had not converged"
         return self.title, [
             f"Average effects, with {self.prob * 100:g}% credible intervals:",
@@ -55,7 +56,7 @@ class Summary(Report):
             self.overlap.map(_rounded),
             "",
             "The effect varies most with (standard deviation of the effect):",
-            leading.to_frame().map(_rounded) if len(leading) else "no covariate",
+            leading.to_frame().map(_rounded) if len(leading) else "no covariate, as far as the data show",
             "",
             f"SVI {status} after {self.steps} steps.",
             *self.notes,
@@ -72,7 +73,7 @@ class Diagnostics:
 
     def sample(self, most: int) -> Units:
         """At most so many training rows, and always the same ones."""
-        return self.units.take(np.sort(np.random.default_rng(0).permutation(len(self.units.y))[:most]))
+        return self.units.take(self._some_rows(most))
 
     def summary(self, contrasts: list[tuple[int, int]], prob: float) -> Summary:
         schema, units, posterior = self.schema, self.units, self.posterior
@@ -167,7 +168,9 @@ class Diagnostics:
 
     def to_arviz(self, contrasts: list[tuple[int, int]], max_rows: int | None) -> Any:
         schema, total = self.schema, len(self.units.y)
-        rows = np.sort(np.random.default_rng(0).permutation(total)[:max_rows])
+        if max_rows is not None:
+            check_count("max_rows", max_rows, least=1)
+        rows = self._some_rows(max_rows)
         most = MAX_ARVIZ_CELLS // (2 + len(contrasts))
         if len(rows) > most:
             raise TooLargeError(f"Draws for {len(rows):,} rows would take gigabytes. Pass max_rows={most} or fewer.")
@@ -202,6 +205,9 @@ class Diagnostics:
             "contrast": [schema.arms.describe(contrast) for contrast in contrasts],
         }
         return arviz_bridge.to_arviz(groups, dims | {name: ["row"]}, coords)
+
+    def _some_rows(self, most: int | None) -> np.ndarray:
+        return np.sort(np.random.default_rng(0).permutation(len(self.units.y))[:most])
 
     def _notes(self, unsupported: float) -> list[str]:
         notes = [f"Left out {name!r}: it is {why}." for name, why in self.schema.covariates.left_out.items()]

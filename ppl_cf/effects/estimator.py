@@ -51,6 +51,12 @@ def check_weight(name: str, value: float) -> None:
         raise QueryError(f"{name} must be a finite number, zero or more; got {value!r}.")
 
 
+def check_count(name: str, value: int, least: int) -> None:
+    """Refuse a setting that is not a whole number from `least` up."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise QueryError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+
+
 @contextmanager
 def fitting(seed: int | None) -> Iterator[np.random.Generator]:
     """Seeded, isolated and on one thread: the matrices are small, and three thread pools would fight over them."""

@@ -43,9 +43,13 @@ class Gram(NamedTuple):
         self.yy[arm] += target @ target
         self.rows[arm] += len(target)
 
-    def support(self, loadings: np.ndarray) -> np.ndarray:
-        """The effective number of rows behind each feature in each head, as (heads, features)."""
-        return (loadings**2 @ self.xx.diagonal(0, 1, 2)) ** 2 / (loadings**4 @ self.x4 + 1e-300)
+    def thinness(self, loadings: np.ndarray) -> np.ndarray:
+        """A cost in nats, as (heads, features), for resting on few rows.
+
+        Such a feature is more likely to fit outliers than a pattern, and extrapolates wildly.
+        """
+        rows = (loadings**2 @ self.xx.diagonal(0, 1, 2)) ** 2 / (loadings**4 @ self.x4 + 1e-300)
+        return 40 / np.maximum(rows, 1)
 
     def squared_error(self, weights: np.ndarray) -> np.ndarray:
         """Each arm's sum of squared residuals, for weights as (arms, features)."""

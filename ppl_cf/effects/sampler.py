@@ -59,7 +59,7 @@ class Sampler:
     ):
         self.gram, self.loadings, self.fixed, self.pool = gram, loadings, fixed, pool
         self.blocks = {block.name: block for block in blocks}
-        self.state, self.rng = state, rng
+        self.state, self.rng, self.thinness = state, rng, gram.thinness(loadings)
         state.on = {key: choice for key, choice in state.on.items() if key[0] in self.blocks}
 
     def layer(self, with_terms: bool = True) -> Layer:
@@ -200,7 +200,8 @@ class Sampler:
 
     def _cost(self, block: Block, head: int) -> float:
         """The arms' heads split one share of the prior."""
-        return block.cost + (np.log(len(self.loadings) - 1) if head else 0.0)
+        thin = self.thinness[head, block.features[0]] if len(block.features) <= 2 else 0.0
+        return block.cost + thin + (np.log(len(self.loadings) - 1) if head else 0.0)
 
     def _heads(self, block: Block) -> list[int]:
         return [head for head, load in enumerate(self.loadings) if block.in_contrast or load.min() >= 0]

@@ -107,8 +107,8 @@ class Search:
         assert gram is not None
         self._hold_lengths(gram)
         products = self.representation.products
-        support = gram.support(self.loadings)[:, len(features) - len(products) :]
-        pool = Pool(products, [self.grower.log_prior(p) for p in products], len(self.x), support)
+        thinness = gram.thinness(self.loadings)[:, len(features) - len(products) :]
+        pool = Pool(products, [self.grower.log_prior(p) for p in products], len(self.x), thinness)
         return Sampler(gram, self.loadings, self.fixed(), self._blocks(), pool, self.state, self.rng)
 
     def settle(self, sampler: Sampler, share: float = 1.0) -> Layer:

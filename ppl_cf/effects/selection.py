@@ -33,13 +33,12 @@ class Term(NamedTuple):
 class Pool:
     """The candidate products and their prior, in which heads and covariates that are in use come cheaper."""
 
-    def __init__(self, products: list[Product], log_prior: Sequence[float], covariates: int, support: np.ndarray):
+    def __init__(self, products: list[Product], log_prior: Sequence[float], covariates: int, thinness: np.ndarray):
         self.products, self.covariates = products, covariates
         self.place = {product: place for place, product in enumerate(products)}
-        # A term that rests on a few rows is more likely an outlier than a pattern, and extrapolates wildly.
-        self.log_shape = np.array(log_prior, dtype=float) - math.log(2) - 40 / np.maximum(support, 1)
+        self.log_shape = np.array(log_prior, dtype=float) - math.log(2) - thinness
         self.columns = pack(products)[:, :, 0].astype(int).T
-        self.head_rate = np.array([1.0] + [0.5 / max(len(support) - 1, 1)] * (len(support) - 1))
+        self.head_rate = np.array([1.0] + [0.5 / max(len(thinness) - 1, 1)] * (len(thinness) - 1))
 
     def log_odds(self, places: np.ndarray, heads: np.ndarray) -> np.ndarray:
         """Log prior odds of each candidate, as (heads, products), beside the given terms."""

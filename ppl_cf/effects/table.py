@@ -45,11 +45,13 @@ class Schema:
     def read_covariates(self, data: Any) -> tuple[np.ndarray, np.ndarray]:
         """Encoded covariates as (columns, rows), and the novelty of each row."""
         offered = self.covariates.offered
-        if isinstance(data, pd.Series) and len(offered) > 1:
-            data = data.to_frame().T
-        elif not isinstance(data, pd.DataFrame | Mapping | pd.Series) and np.ndim(data) == 1 and len(offered) > 1:
+        if isinstance(data, Mapping) and not any(np.ndim(value) for value in data.values()):
             data = [data]
+        elif isinstance(data, pd.Series) and len(offered) > 1:
+            data = data.to_frame().T
         frame = _frame(data)
+        if frame.shape == (len(offered), 1) and _unnamed(list(frame.columns)):  # one row, as a flat array
+            frame = _frame(frame.T)
         if _unnamed(list(frame.columns)) or (_unnamed(offered) and not set(offered) <= set(frame.columns)):
             if frame.shape[1] != len(offered):
                 raise DataError(

@@ -57,6 +57,7 @@ def _predictive(fit: Diagnostics, prob: float, ax: Axes) -> Axes:
         rates, places = np.array([replicated[rows].mean(0) for rows in groups]), np.arange(1, len(groups) + 1)
         ax.vlines(places, *np.quantile(rates, levels, axis=1), color=SKY, linewidth=8, label=label)
         ax.plot(places, [units.y[rows].mean() for rows in groups], "o", color="black", label="observed")
+        ax.margins(y=0.2)
         ax.set(
             xlabel="rows, grouped by predicted risk",
             ylabel=plain(f"mean of {schema.outcome}", 40),
@@ -97,11 +98,14 @@ def _effects(fit: Diagnostics, contrast: tuple[int, int], covariate: Any, prob: 
         ax.plot(values, mean, ".", color=BLUE, markersize=3, label="posterior mean")
         ax.set_xlabel(plain(covariate))
     ax.axhline(0, color=GREY, linewidth=0.8)
+    # Every mean is in view, with room for the legend; a few very wide intervals may run off the edge.
+    low, high = min(np.quantile(lower, 0.01), mean.min(), 0), max(np.quantile(upper, 0.99), mean.max(), 0)
+    ax.set_ylim(low - 0.05 * (high - low), high + 0.2 * (high - low))
     ax.set(
         ylabel=plain(f"effect on {schema.outcome}", 40),
         title=plain(f"{schema.treatment}: {schema.arms.describe(contrast)}"),
     )
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="upper left", ncols=2)
     return ax
 
 

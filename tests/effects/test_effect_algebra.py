@@ -97,6 +97,7 @@ def test_a_block_takes_each_amplitude_as_often_as_its_posterior():
 
     state, visits = State(NOISE[:1]), []
     sampler = Sampler(gram(arm), head_loadings(1), CONSTANT, [block], pool(0), state, np.random.default_rng(0))
+    sampler.thinness[:] = 0
     for _ in range(2000):
         sampler.sweep_blocks()
         visits.append(state.on.get(("block", 0), (0, 0))[1])

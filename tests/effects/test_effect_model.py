@@ -180,6 +180,14 @@ def test_rare_large_outcomes_count_in_full():
     assert np.ptp(model.ate_interval()) == pytest.approx(2 * 1.645 * error, rel=0.25)
 
 
+def test_one_mistyped_outcome_widens_the_interval_but_leaves_the_estimate(clinic):
+    frame = clinic.frame.head(300)
+    model = fit(frame.assign(relief=frame.relief.mask(frame.index == 0, 1e4)), "drug", "relief")
+    assert rms(model.effect() - clinic.effect[:300]) < 0.4
+    assert np.ptp(model.ate_interval()) > 1e4 / 300
+    assert "1 of the outcomes are extreme" in repr(model.summary())
+
+
 def test_rows_beyond_the_search_sample_still_count(monkeypatch):
     monkeypatch.setattr("ppl_cf.effects.fitting.SEARCH_ROWS", 1200)
     rng = np.random.default_rng(0)

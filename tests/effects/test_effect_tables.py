@@ -124,6 +124,19 @@ def test_labels_that_do_not(labels):
     assert arms.contrast(labels[0], None) == (0, 1)
 
 
+def test_one_row_may_be_a_dict_a_list_or_a_series():
+    schema, units = read(CLEAN)
+    row = CLEAN.iloc[5, :3]
+    for form in (row, row.to_dict(), row.tolist(), [row.to_dict()]):
+        assert np.array_equal(schema.read_covariates(form)[0], units.x[:, [5]])
+
+
+def test_dates_decode_as_dates():
+    days = HARMLESS["dates"]["age"]
+    schema, units = read(CLEAN.assign(age=days))
+    assert (schema.covariates.decode("age", units.x) - days).abs().max() < pd.Timedelta(minutes=5)
+
+
 def test_an_outlier_does_not_flatten_the_other_values():
     x = read(CLEAN.assign(age=CLEAN.age.mask(CLEAN.index == 0, 1e12)))[1].x[0]
     assert x[1:].std() > 0.7 and x[0] == x.max() < 10
