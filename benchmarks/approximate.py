@@ -43,7 +43,7 @@ def crow_by_importance():
         ]
         worlds = [pyro.do(pyro.condition(crow, noise), {"B": torch.tensor(1)}) for noise in noises]
         chases = torch.stack([poutine.trace(world).get_trace().nodes["W"]["value"] for world in worlds])
-        return float(posterior.get_ESS()), float(posterior.get_normalized_weights() @ chases.float())
+        return float(posterior.get_ESS()), float((posterior.get_normalized_weights() * chases).sum())
 
     pyro.set_rng_seed(0)
     seconds, result = timed(with_pyro)

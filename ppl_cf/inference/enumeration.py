@@ -13,6 +13,7 @@ batch of units at once.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyro
@@ -34,12 +35,10 @@ def enumerate_units(problem: Problem) -> Iterator[Units]:
     """The joint posterior of the noise, in batches, with each unit's fate in every world of the question."""
     for units in every_setting(problem):
         # A site such as Bernoulli(p[x]) hides its noise, so its responses are listed as each world calls for them.
-        units = every_response(problem, units, FACTUAL, lambda units, _: abduct(problem, units))
-        units = abduct(problem, units).possible()
+        units = every_response(problem, units, FACTUAL, partial(abduct, problem)).possible()
         if len(units):
             for world in problem.worlds:
-                units = every_response(problem, units, world, lambda units, world: predict(problem, units, world))
-                units = predict(problem, units, world)
+                units = every_response(problem, units, world, partial(predict, problem, world=world))
             yield weigh_events(problem, units).possible()
 
 

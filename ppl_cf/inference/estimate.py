@@ -27,6 +27,12 @@ class Estimate:
     chains: int = 0  # if the outcomes are that many chains, laid end to end
 
     @classmethod
+    def certain(cls, method: str, values: np.ndarray) -> "Estimate":
+        """From the only value that each group can take."""
+        zeros = np.broadcast_to(0.0, values.shape)
+        return cls(method, values[:, None], np.broadcast_to(1.0, values[:, None].shape), values, zeros, zeros)
+
+    @classmethod
     def weighted(cls, method: str, values: np.ndarray, weights: np.ndarray) -> "Estimate":
         """From weights by group, outcome and part of the plate. They need not be normalised."""
         weights = weights.reshape(weights.shape[: values.ndim] + (1,) * (values.ndim - weights.ndim))

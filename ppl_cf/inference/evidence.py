@@ -18,31 +18,29 @@ class Unsolved(ModelError):
     def __init__(self, names: list[str]) -> None:
         super().__init__(
             f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must be "
-            "monotone "
-            "in a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
+            "monotone in a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
         )
         self.names = names
 
 
 def weigh_observations(problem: Problem, units: Units) -> Units:
     """Add the factual run's scores, and rule out units that do not reproduce the observed values."""
-    run, rows = units.runs[FACTUAL], units.group // problem.draw_count
-    units = units.weighed(run["log_weight"], run["violation"])
-    plausible = units.final_log_weight > -1e6  # a root further out than this drowns in rounding
-    for name, values in problem.evidence.items():
-        observed, value = values[rows], run["value", name]
-        if ("computed", name) in run:
-            value = np.where(
-                np.isnan(run["computed", name]) & (problem.sites[name].kind == "random"), value, run["computed", name]
-            )
-        elif problem.structure.batched:
+    run = units.runs[FACTUAL]
+    scored = units = units.weighed(run["log_weight"], run["violation"])
+    for name, observed in problem.by_group(problem.evidence, units.group).items():
+        if ("computed", name) not in run and problem.structure.batched:
+            continue
+        value = run.get(("computed", name), run["value", name])
+        if problem.sites[name].kind == "random":  # it may be computed in one branch and drawn in another
+            value = np.where(np.isnan(value), run["value", name], value)
+        if np.abs(value - observed).max(initial=0) <= problem.tolerances.get(name, 0):
             continue
         gaps, per_unit = mismatch(problem, name, value, observed), name in problem.per_unit
-        if (
-            name in problem.targets
-            and (plausible & (by_part(problem, gaps * ~np.isnan(problem.targets[name][rows]), per_unit) > 0)).any()
-        ):
-            raise Unsolved([name])
+        if name in problem.targets:
+            was_solved = ~np.isnan(problem.by_group(problem.targets, units.group)[name])
+            plausible = scored.final_log_weight > -1e6  # a root further out than this drowns in rounding
+            if (plausible & (by_part(problem, gaps * was_solved, per_unit) > 0)).any():
+                raise Unsolved([name])
         units = units.weighed(violation=by_part(problem, gaps, per_unit))
     return units
 
@@ -68,7 +66,8 @@ def weigh_events(problem: Problem, units: Units) -> Units:
 def by_part(problem: Problem, values: np.ndarray, per_unit: bool) -> np.ndarray:
     """Sum the elements within each independent part of a plate."""
     parts = problem.units if per_unit else 1
-    return values.reshape(len(values), parts, int(np.prod(values.shape[1:])) // parts).sum(axis=2)
+    values = values.reshape(len(values), parts, int(np.prod(values.shape[1:])) // parts)
+    return values[..., 0] if values.shape[2] == 1 else values.sum(axis=2)
 
 
 def _distance(units: Units, term: Term, wanted: bool) -> np.ndarray:

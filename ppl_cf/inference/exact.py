@@ -53,6 +53,10 @@ def enumerate_exactly(problem: Problem, bar: tqdm) -> Estimate:
         batches = [(np.zeros(0, dtype=int), np.zeros((0, problem.units)), np.zeros((0, problem.units)), {})]
 
     group = np.concatenate([batch[0] for batch in batches])
+    if np.array_equal(group, np.arange(problem.groups)) and not batches[0][3]:  # the evidence fixes all the noise
+        log_evidence = np.concatenate([batch[1] for batch in batches]).sum(axis=1)
+        estimate = Estimate.certain("enumerate", np.concatenate([batch[2] for batch in batches]))
+        return replace(estimate, per_group={"log_evidence": log_evidence}, details={"settings": 1})
     order, counts = group.argsort(kind="stable"), np.bincount(group, minlength=problem.groups)
     place = np.empty_like(group)
     place[order] = np.arange(len(group)) - np.repeat(counts.cumsum() - counts, counts)

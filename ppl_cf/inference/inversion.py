@@ -1,6 +1,7 @@
 """Evidence on a deterministic site that chance would never, or seldom, reproduce: solve for the noise instead."""
 
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ppl_cf.structure.finite import edges, monotone_choice
 from ppl_cf.structure.program import Arrays
 
 GRID = np.array([-8.0, -5.0, -3.0, -1.5, 0.0, 1.5, 3.0, 5.0, 8.0])
+_TWO_POINTS = np.array([-0.8137, 1.1863])  # not round, so that no evidence hits one by chance
 _WIDE_GRID = np.array([-37.0, -20.0, *GRID, 20.0, 37.0])
 
 
@@ -26,6 +28,7 @@ class Equation:
     site: str
     noise: str
     affine: bool = True
+    slope: float | None = None  # if it is the same for every unit, as with additive noise
 
 
 def draw_beforehand(problem: Problem, units: Units) -> Arrays:
@@ -77,11 +80,11 @@ class Solver:
     shared_noise: list[str] = field(default_factory=list)
     finite: list[Equation] = field(default_factory=list)  # observed sites with a discrete noise of their own
 
-    def give_up_on_lines(self, names: list[str]) -> bool:
-        """Treat some sites as merely monotone from now on. False if that changes nothing."""
+    def assume_less(self, names: list[str]) -> bool:
+        """Stop taking some sites' slopes as known, or else the sites as affine. False if that changes nothing."""
         lines = [equation for stage in self.stages for equation in stage if equation.affine and equation.site in names]
         for equation in lines:
-            equation.affine = False
+            equation.affine, equation.slope = equation.slope is not None, None
         return bool(lines)
 
     def __call__(self, units: Units) -> tuple[Units, Arrays]:
@@ -89,36 +92,35 @@ class Solver:
         solved = draw_beforehand(problem, units)
         if self.entangled:
             units = project(problem, units, self.entangled, self.shared_noise, solved)
-        for stage in self.stages:
-            for affine in (True, False):
-                if equations := [equation for equation in stage if equation.affine == affine]:
-                    wanted = [
-                        problem.targets[equation.site][units.group // problem.draw_count] for equation in equations
-                    ]
-                    roots = (self.line if affine else self.curve)(units, equations, wanted, solved)
-                    for equation, target, (root, slope, fallback) in zip(equations, wanted, roots, strict=True):
-                        with np.errstate(divide="ignore", invalid="ignore"):
-                            log_slope = np.where(np.isfinite(root), np.log(np.abs(slope)), 0.0)
-                        rootless, per_unit = (~np.isfinite(root) & ~np.isnan(target), equation.site in problem.per_unit)
-                        solved[equation.noise] = np.where(rootless, fallback, root)
-                        units = units.weighed(
-                            -by_part(problem, log_slope, per_unit), by_part(problem, rootless, per_unit)
-                        )
+        targets = problem.by_group(problem.targets, units.group)
+        for stage, affine in product(self.stages, (True, False)):
+            if equations := [equation for equation in stage if equation.affine == affine]:
+                wanted = [targets[equation.site] for equation in equations]
+                roots = (self.line if affine else self.curve)(units, equations, wanted, solved)
+                for equation, target, (root, slope, fallback) in zip(equations, wanted, roots, strict=True):
+                    per_unit = equation.site in problem.per_unit
+                    if not (found := np.isfinite(root)).all():
+                        rootless = ~found & ~np.isnan(target)
+                        root, slope = np.where(rootless, fallback, root), np.where(found, slope, 1.0)
+                        units = units.weighed(violation=by_part(problem, rootless, per_unit))
+                    solved[equation.noise] = root
+                    with np.errstate(divide="ignore"):
+                        log_jacobian = np.broadcast_to(-np.log(np.abs(slope)), root.shape)
+                    units = units.weighed(by_part(problem, log_jacobian, per_unit))
         return self.choose(units, solved) if self.finite else (units, solved)
 
     def line(
         self, units: Units, equations: list[Equation], wanted: list[np.ndarray], solved: Arrays
     ) -> list[tuple[np.ndarray, ...]]:
-        """Roots and slopes where the site is affine in the noise's value: two points fix the line."""
-        results = probe(
-            self.problem, units, equations, spread(self.problem, units, equations, np.array([-1.0, 1.0])), solved
-        )
+        """Roots and slopes where the site is affine in the noise's value: two points, or one and the slope, fix it."""
+        grid = _TWO_POINTS[: 1 + any(equation.slope is None for equation in equations)]
+        results = probe(self.problem, units, equations, spread(self.problem, units, equations, grid), solved)
         roots: list[tuple[np.ndarray, ...]] = []
         for equation, target, (noise, value) in zip(equations, wanted, results, strict=True):
-            if ((value[0] == target) & (value[1] == target)).any():
+            if (value == target).all(axis=0).any():
                 raise Unsolved([equation.site])
             with np.errstate(all="ignore"):
-                slope = (value[1] - value[0]) / (noise[1] - noise[0])
+                slope = np.asarray(equation.slope or (value[1] - value[0]) / (noise[1] - noise[0]))
                 roots.append((noise[0] + (target - value[0]) / slope, slope, noise[0]))
         return roots
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
+from torch.func import debug_unwrap
 
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.hidden_noise import same_setting
@@ -58,7 +59,7 @@ def run_world(problem: Problem, units: Units, world: World, run: Callable[..., N
         name
         for role in ("replayed", "evidence")
         for name, array in values.get(role, {}).items()
-        if not np.isnan(array).any()
+        if not np.isnan(array.max(initial=0))
     }
     if not world:
         complete |= problem.known - problem.evidence.keys()
@@ -118,7 +119,7 @@ class Mechanisms:
 
         if ("action", name) in self.inputs:
             self.values[name] = self.inputs["action", name].double()
-            return self.inputs["action", name]
+            return self.inputs["action", name].clone()
         if name not in problem.scope.needed[self.world]:
             return statement.computed.clone() if statement.kind == "deterministic" else site.example.clone()
         value = (
@@ -127,7 +128,8 @@ class Mechanisms:
         if ("factual", name) in self.inputs:
             # Undoing and redoing a mechanism must not move an observed 38.0 across a threshold at 38.
             factual, rounding = self.inputs["factual", name], torch.finfo(_float_dtype(site)).eps
-            value = torch.where((value - factual).abs() <= 8 * rounding * (1 + factual.abs()), factual, value)
+            slack = factual.abs().add_(1).mul_(8 * rounding)
+            value = torch.where((value - factual).abs_() <= slack, factual, value)
 
         self.values[name] = value
         if name in problem.scope.varying[self.world]:
@@ -152,10 +154,12 @@ class Mechanisms:
             return value
         # Passing the evidence on, right or wrong, lets each observed site be solved by itself.
         evidence = statement.fixed
-        return torch.where(evidence.isnan(), value, evidence)
+        return evidence if site.name in self.complete else torch.where(evidence.isnan(), value, evidence)
 
     def random(self, site: Site, statement: Statement) -> torch.Tensor:
         name, problem = site.name, self.problem
+        if ("evidence", name) in self.inputs:
+            statement.masks = []  # they hide the model's own observations, and not the question's
         fixed = None if statement.message["value"] is None else statement.fixed.expand(site.shape)
         worlds = problem.hidden.get(name, ())
         probs = finite.probabilities(statement.fn, site.categories) if site.categories and site.parents else None
@@ -242,13 +246,17 @@ class Mechanisms:
         self.scores[name] = log_weight.reshape(parts, -1).expand(self.problem.units, -1)
 
     def finish(self) -> Tensors:
-        scores = torch.cat([torch.zeros(self.problem.units, 1, dtype=torch.float64), *self.scores.values()], dim=1)
+        zeros = torch.zeros(self.problem.units, dtype=torch.float64)
+        total = sum((score.sum(1) if score.shape[1] > 1 else score[:, 0] for score in self.scores.values()), zeros)
+        if debug_unwrap(total).sum().isfinite():  # in the whole batch, nothing is ruled out and nothing is broken
+            return self.record | {"log_weight": total, "violation": zeros, "culprit": torch.tensor(0)}
+        scores = torch.cat([zeros[:, None], *self.scores.values()], dim=1)
         ruled_out = scores == -torch.inf
         totals = {"log_weight": torch.where(ruled_out, 0.0, scores).sum(1), "violation": ruled_out.sum(1).double()}
-        if not self.world:  # whose score is not a number, if any is
-            owners = torch.tensor([0, *map(self.problem.order.__getitem__, self.scores)])
-            widths = torch.tensor([1, *(score.shape[1] for score in self.scores.values())])
-            totals["culprit"] = owners.repeat_interleave(widths)[(~(scores < torch.inf)).any(0).byte().argmax()]
+        # Whose score is not a number, if any is.
+        owners = torch.tensor([0, *map(self.problem.order.__getitem__, self.scores)])
+        widths = torch.tensor([1, *(score.shape[1] for score in self.scores.values())])
+        totals["culprit"] = owners.repeat_interleave(widths)[(~(scores < torch.inf)).any(0).byte().argmax()]
         return self.record | totals
 
 

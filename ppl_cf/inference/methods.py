@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from ppl_cf.errors import ConvergenceError, ModelError, TooLargeError, UndeterminedError, listing
 from ppl_cf.inference.estimate import Estimate, merge
@@ -15,6 +14,7 @@ from ppl_cf.inference.importance import NO_DRAW_FITS
 from ppl_cf.inference.inversion import Solver
 from ppl_cf.inference.preparation import prepare
 from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
 from ppl_cf.inference.sampling import sample
 from ppl_cf.inference.twin import compiled
 from ppl_cf.inference.twin_network import NoTables
@@ -43,20 +43,8 @@ class Request:
 
 def estimate(structure: Structure, question: Question, request: Request) -> tuple[Estimate, np.ndarray]:
     """The estimate for each distinct row of evidence, and for each row the number of its distinct row."""
-    row_of, firsts = _distinct_rows(list(question.observed.values()), question.rows)
-    distinct = question if question.index is None else question.take(firsts)
-    result = _by_twin(structure, distinct, request)
-    if result is None:
-        pattern_of, _ = _distinct_rows([np.isnan(column) for column in distinct.observed.values()], distinct.rows)
-        parts = []
-        for pattern, rows in enumerate(
-            np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
-        ):
-            groups = (rows[:, None] * structure.draw_count + np.arange(structure.draw_count)).ravel()
-            parts.append(
-                (groups, _by_running(structure, distinct.take(rows), replace(request, seed=request.seed + pattern)))
-            )
-        result = merge(parts, distinct.rows * structure.draw_count)
+    distinct, row_of = distinct_rows(question)
+    result = _by_twin(structure, distinct, request) or _by_pattern(structure, distinct, request)
 
     def in_rows(groups: np.ndarray) -> np.ndarray:
         return groups.reshape(distinct.rows, -1).max(axis=1)[row_of]
@@ -82,17 +70,15 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
     return result, row_of
 
 
-def _distinct_rows(columns: list[np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each row, shared by equal rows, and the first row with each number."""
-    codes, count = np.zeros(rows, dtype=np.int64), 1
-    for column in columns if rows > 1 else ():
-        digits, values = pd.factorize(column, use_na_sentinel=False)
-        if count * len(values) >= 2**62:
-            codes, seen = pd.factorize(codes)
-            count = len(seen)
-        codes, count = codes * len(values) + digits, count * len(values)
-    codes = pd.factorize(codes)[0] if rows > 1 else codes
-    return codes, np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+def _by_pattern(structure: Structure, question: Question, request: Request) -> Estimate:
+    """Run the model for each set of rows that observe the same sites."""
+    patterns, draws, parts = rows_by_pattern(question), structure.draw_count, []
+    if len(patterns) == 1:
+        return _by_running(structure, question, request)
+    for at, rows in enumerate(patterns):
+        part = _by_running(structure, question.take(rows), replace(request, seed=request.seed + at))
+        parts.append(((rows[:, None] * draws + np.arange(draws)).ravel(), part))
+    return merge(parts, question.rows * draws)
 
 
 def _by_twin(structure: Structure, question: Question, request: Request) -> Estimate | None:
@@ -134,7 +120,7 @@ def _by_running(structure: Structure, question: Question, request: Request) -> E
                 )
             break
         except Unsolved as unsolved:
-            if not (isinstance(problem.solve, Solver) and problem.solve.give_up_on_lines(unsolved.names)):
+            if not (isinstance(problem.solve, Solver) and problem.solve.assume_less(unsolved.names)):
                 raise
         except UndeterminedError as error:
             # The tables can show that a site's response is irrelevant where its place in the graph cannot.

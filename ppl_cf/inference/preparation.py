@@ -20,6 +20,7 @@ from ppl_cf.structure.structure import reach
 MAX_CANDIDATES = 6
 MAX_SHARED_NOISE = 256
 MAX_OPTIONS = 16
+_CACHED_TRIALS = 64
 
 
 def prepare(problem: Problem) -> Problem:
@@ -67,32 +68,40 @@ def _unobserved_ancestors(problem: Problem, name: str) -> set[str]:
     return reach(causes(name), causes, avoid=problem.known)
 
 
-def _continuous_targets(problem: Problem, rng: np.random.Generator) -> Arrays:
+def _continuous_targets(problem: Problem) -> Arrays:
     """The evidence on deterministic sites that has a density. Values that recur by chance need no solving."""
     children = problem.structure.children()
     smooth = reach([name for name in problem.sites if problem.is_continuous(name)], children.__getitem__)
     names = [name for name in problem.evidence if name in smooth and problem.sites[name].kind == "deterministic"]
-    if not names:
-        return {}
+    known, targets = problem.structure.trials, {}
+    if names and tuple(names) not in known:
+        if len(known) >= _CACHED_TRIALS:
+            known.clear()
+        known[tuple(names)] = _sizes_and_atoms(problem, names)
+    for name, (size, atoms) in known.get(tuple(names), {}).items():
+        problem.tolerances[name], observed = 1e-6 * size, problem.evidence[name]
+        targets[name] = np.where(np.isin(observed, atoms), np.nan, observed) if len(atoms) else observed
+    return {name: values for name, values in targets.items() if not np.isnan(values).all()}
+
+
+def _sizes_and_atoms(problem: Problem, names: list[str]) -> dict[str, tuple[float, np.ndarray]]:
+    """For those of some sites that have a density under the prior: their usual size, and the values that recur."""
+    rng, draws = np.random.default_rng(1), problem.structure.draws
     units = _trial_units(problem, rng, 256)
-    draws = {
-        name: values for name, values in problem.evidence_of(units.group).items() if name in problem.structure.draws
-    }
-    run, targets = run_conditioned(problem, units, draws), {}
+    fixed = {name: values for name, values in problem.evidence_of(units.group).items() if name in draws}
+    run, found = run_conditioned(problem, units, fixed), {}
     for name in names:
         values = np.sort(run["value", name], axis=0)
         atoms, values = np.unique(values[1:][values[1:] == values[:-1]]), values[np.isfinite(values)]
         if not np.isin(values, atoms).all() and not (values == values.round()).all():
-            problem.tolerances[name] = 1e-6 * float(np.median(np.abs(values[values != 0])))
             if len(atoms) > len(values) / 50 and problem.sites[name].example.element_size() < 8:
                 atoms = atoms[[(values == atom).mean() > 0.02 for atom in atoms]]  # float32 values collide
-            observed = problem.evidence[name]
-            targets[name] = np.where(np.isin(observed, atoms), np.nan, observed) if len(atoms) else observed
-    return {name: values for name, values in targets.items() if not np.isnan(values).all()}
+            found[name] = float(np.median(np.abs(values[values != 0]))), atoms
+    return found
 
 
 def _plan_solving(problem: Problem, rng: np.random.Generator) -> None:
-    targets = _continuous_targets(problem, rng)
+    targets = _continuous_targets(problem)
     order = problem.order
     sources = {
         name: {other for other in _unobserved_ancestors(problem, name) if problem.is_continuous(other)}
@@ -171,6 +180,9 @@ def _best_equations(problem: Problem, units: Units, candidates: dict[str, list[s
                     not (np.abs(line - value) > slack).any()
                     and not (np.isnan(value).any(0) & ~np.isnan(value).all(0)).any()
                 )
+                slopes = (value[-1] - value[0]) / (noise[-1] - noise[0])
+                if equation.affine and np.ptp(slopes) < 1e-12 * abs(slopes.flat[0]):
+                    equation.slope = float(f"{slopes.flat[0]:.13g}")
             merit = (equation.affine, float(np.nan_to_num(np.abs(value[5] - value[3])).mean()))
             if (
                 not turns.any()

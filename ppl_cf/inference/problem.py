@@ -39,6 +39,7 @@ class Problem:
         seen = {
             name: site.observation for name, site in self.sites.items() if site.observation is not None
         } | self.evidence
+        self._check_events_are_whole(seen)
         self.observed = seen.keys() | structure.draws.keys()
         self.known = {name for name, value in seen.items() if not np.isnan(value).any()} | structure.draws.keys()
         self.scored = self._scored_sites()
@@ -58,6 +59,16 @@ class Problem:
         self.units = 1
         self.per_unit: set[str] = set()
         self.trusts_noise = False
+
+    def _check_events_are_whole(self, seen: Arrays) -> None:
+        for name, values in seen.items():
+            if event_dim := self.sites[name].event_dim:
+                gaps, axes = np.isnan(values), tuple(range(-event_dim, 0))
+                if (gaps.any(axes) & ~gaps.all(axes)).any():
+                    raise ModelError(
+                        f"The evidence on {name!r} leaves out part of a joint draw. Give all of it, or make the part "
+                        f"that was seen a site of its own, as in pyro.deterministic('first', value[..., 0])."
+                    )
 
     def _scored_sites(self) -> set[str]:
         """The sites that weigh a unit. With posterior draws, those that a draw settles would weigh all alike."""
@@ -135,24 +146,31 @@ class Problem:
     @cached_property
     def hidden(self) -> dict[str, list[World]]:
         """The worlds of each discrete site whose distribution depends on other sites."""
-        sites = (name for name, site in self.sites.items() if site.discrete and site.parents)
+        sites = (name for name, site in self.sites.items() if site.discrete and site.parents and self.has_noise(name))
         return {name: worlds for name in sites if (worlds := self.scope.worlds_of(name))}
 
     @cached_property
     def undetermined(self) -> list[str]:
         """The sites that make the answer undetermined if they ever meet two settings."""
-        return [name for name in self._carried(self.strict) if self.kind(name) is None]
+        return [name for name in self.hidden if self.kind(name) is None and len(self.strict.worlds_of(name)) > 1]
 
     def assumptions(self) -> tuple[str, ...]:
         return assumptions(self.noise, (self.sites[name] for name in self._carried(self.strict)))
 
     def evidence_of(self, groups: np.ndarray) -> Arrays:
         """The observed values, and the sites that the posterior draws fix, for each of some groups."""
-        rows, draws = np.divmod(groups, self.draw_count)
-        fixed = {
-            name: values[draws] for name, values in self.structure.draws.items() if name in self.scope.needed[FACTUAL]
+        needed = self.scope.needed[FACTUAL]
+        draws = {
+            name: draws[groups % self.draw_count] for name, draws in self.structure.draws.items() if name in needed
         }
-        return fixed | {name: values[rows] for name, values in self.evidence.items()}
+        return draws | self.by_group(self.evidence, groups)
+
+    def by_group(self, by_row: Arrays, groups: np.ndarray) -> Arrays:
+        """Each group's row of some arrays."""
+        rows: np.ndarray | slice = groups // self.draw_count if self.draw_count > 1 else groups
+        if self.draw_count == 1 and len(groups) and (np.diff(groups) == 1).all():
+            rows = slice(groups[0], groups[-1] + 1)  # a view of a long table, in place of a copy
+        return {name: values[rows] for name, values in by_row.items()}
 
     def cells(self) -> int:
         """Roughly how many numbers are kept for one unit."""

@@ -69,19 +69,20 @@ def _exogenous_digits(problem: Problem) -> list[tuple[str, int, np.ndarray]]:
     return digits
 
 
-def every_response(problem: Problem, units: Units, world: World, run: Callable[[Units, World], Units]) -> Units:
-    """Split the units until every site that hides its noise has a chosen response in this world.
+def every_response(problem: Problem, units: Units, world: World, run: Callable[[Units], Units]) -> Units:
+    """Run the units, split until every site that hides its noise has a chosen response in this world.
 
     Each round runs the world, and splits each unit at the first site that met a new setting.
     """
     names = [name for name, worlds in problem.hidden.items() if world in worlds and problem.sites[name].categories]
     names = [name for name in names if world or name not in problem.known]
-    while names and len(units):
-        record = run(units, world).runs[world]
+    while True:
+        outcome = run(units)
+        record = outcome.runs[world]
         waiting = {name: _waiting(problem, units, record, name, world) for name in names if ("setting", name) in record}
         waiting = {name: elements for name, elements in waiting.items() if elements.any()}
         if not waiting:
-            break
+            return outcome
         turns = [
             np.where(elements.any(axis=1), record.get(("reached", name), at), np.inf)
             for at, (name, elements) in enumerate(waiting.items())
@@ -90,7 +91,6 @@ def every_response(problem: Problem, units: Units, world: World, run: Callable[[
         units = _split(problem, units, record, world, waiting, first)
         if len(units) > (MAX_UNITS if problem.structure.batched else 4 * problem.structure.slow_runs):
             raise TooLargeError(f"Enumeration has passed {len(units):,} settings of the noise. Use method='auto'.")
-    return units
 
 
 def _earlier_runs(problem: Problem, units: Units, name: str, world: World) -> list[dict]:

@@ -32,16 +32,19 @@ class Units:
 
     def repeated(self, times: int) -> "Units":
         """The whole batch, several times over."""
-        return self.take(np.tile(np.arange(len(self)), times))
+        return self if times == 1 else self.take(np.tile(np.arange(len(self)), times))
 
     def weighed(self, log_weight: np.ndarray | float = 0.0, violation: np.ndarray | float = 0.0) -> "Units":
         with np.errstate(invalid="ignore"):
-            return replace(self, log_weight=self.log_weight + log_weight, violation=self.violation + violation)
+            return replace(
+                self, log_weight=_add(self.log_weight, log_weight), violation=_add(self.violation, violation)
+            )
 
     @property
     def final_log_weight(self) -> np.ndarray:
         """-inf where the evidence rules the unit out."""
-        return np.where(np.greater(self.violation, 0), -np.inf, self.log_weight)
+        ruled_out = np.greater(self.violation, 0)
+        return np.where(ruled_out, -np.inf, self.log_weight) if ruled_out.any() else np.asarray(self.log_weight)
 
     @property
     def alive(self) -> np.ndarray:
@@ -62,6 +65,12 @@ class Units:
         """A term's values. The units' axis goes last meanwhile, so that sites broadcast as they do in the model."""
         values = evaluate(term, lambda variable: np.moveaxis(self.value(variable), 0, -1))
         return np.moveaxis(np.broadcast_to(values, (*values.shape[:-1], len(self))), -1, 0)
+
+
+def _add(total: np.ndarray | float, more: np.ndarray | float) -> np.ndarray | float:
+    """Most steps add nothing, and a long batch need not be copied for that."""
+    is_repeated_zero = np.size(more) and not any(np.asarray(more).strides[:1]) and not np.atleast_1d(more)[0].any()
+    return total if is_repeated_zero else total + more
 
 
 def tiled(arrays: Arrays, times: int) -> Arrays:

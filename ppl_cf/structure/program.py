@@ -64,11 +64,12 @@ def run_as_batch(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int,
     parts = []
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the model only gets copies
         for start in range(0, count, chunk):
-            rows = {key: torch.tensor(array[start : start + chunk]) for key, array in inputs.items()}
+            rows = {key: torch.from_numpy(array[start : start + chunk]) for key, array in inputs.items()}
             parts.append(batched(rows, torch.empty(min(chunk, count - start))))
     if len(parts) == 1:
-        return {key: tensor.contiguous().numpy() for key, tensor in parts[0].items()}
+        return {key: tensor.numpy() for key, tensor in parts[0].items()}
     return {key: torch.cat([part[key] for part in parts]).numpy() for key in parts[0]}
 
 

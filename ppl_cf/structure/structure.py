@@ -19,6 +19,7 @@ from ppl_cf.structure.tables import Tables, tabulate
 
 EXPLORING_RUNS = 48
 MAX_SLOW_SITE_VISITS = 400_000  # some tens of seconds, for a model that cannot be batched
+_PROBING_RUNS = 400
 _CELLS_PER_CHUNK = 2**22
 
 
@@ -40,6 +41,7 @@ class Structure:
         }
         self.domains: dict[str, list[float]] = {}
         self.plans: dict[tuple, Any] = {}  # compiled questions, which last as long as this reading
+        self.trials: dict[tuple, Any] = {}  # what trial runs have shown of some sites
         self._tables: dict[tuple[frozenset, int], Tables] = {}
 
     def _read(self) -> None:
@@ -61,7 +63,7 @@ class Structure:
         with blame_model("on a rare branch", "Check the mechanisms there."):
             cast = {name: self.sites[name].cast(value) for name, value in values.items()}
             self._runs.insert(0, self.reader.run(lambda statement: cast.get(statement.name)))
-        for cache in (self._tables, self.plans, self.domains):
+        for cache in (self._tables, self.plans, self.trials, self.domains):
             cache.clear()
         vars(self).pop("_effective_controls", None)
 
@@ -114,7 +116,7 @@ class Structure:
         if not self.batched:
             return run_one_by_one(unit, inputs, count)
         widest = max(prod(site.shape) * max(site.categories, 1) for site in self.sites.values())
-        return run_as_batch(unit, inputs, count, chunk=min(max(_CELLS_PER_CHUNK // max(widest, 1), 1), 2**16))
+        return run_as_batch(unit, inputs, count, chunk=min(max(_CELLS_PER_CHUNK // max(widest, 1), 1), 2**17))
 
     def tables(self, extra: Mapping[str, Collection[float]] | None = None, patient: bool = True) -> Tables:
         """The mechanisms as tables. Unless `patient`, slow runs are not spent where enumerating takes fewer."""
@@ -137,7 +139,9 @@ class Structure:
         """Change one escaped site at a time, with all others held, and see which mechanisms respond."""
         found: dict[str, set[str]] = {}
         escaped = [name for name in self.sites if name in self.reader.escaped]
-        for at, run in enumerate(self._runs[: max(self.slow_runs // (8 * len(escaped)), 4)] if escaped else []):
+        for at, run in enumerate(
+            self._runs[: max(min(self.slow_runs // 8, _PROBING_RUNS) // len(escaped), 4)] if escaped else []
+        ):
             held = {name: site.example for name, site in self.sites.items()} | run
             usual = self._respond_to(held)
             for cause in escaped:

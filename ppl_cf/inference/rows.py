@@ -1,0 +1,41 @@
+"""Group the rows of a table of evidence, so that no work is done twice."""
+
+import numpy as np
+import pandas as pd
+
+from ppl_cf.language.question import Question
+
+_GLANCE = 2048
+
+
+def distinct_rows(question: Question) -> tuple[Question, np.ndarray]:
+    """The question without its repeated rows, and for each row its place there."""
+    if question.index is None:
+        return question, np.zeros(1, dtype=int)
+    columns = list(question.observed.values())
+    # Measurements seldom repeat, and finding those that do would cost more than answering them.
+    if question.rows > _GLANCE and any(len(pd.unique(column[:_GLANCE])) == _GLANCE for column in columns):
+        return question.take(slice(None)), np.arange(question.rows)
+    row_of = _number(columns, question.rows)
+    return question.take(np.flatnonzero(np.diff(np.maximum.accumulate(row_of), prepend=-1))), row_of
+
+
+def rows_by_pattern(question: Question) -> list[np.ndarray]:
+    """The rows, in sets that observe the same sites."""
+    gaps = [gap for gap in map(np.isnan, question.observed.values()) if gap.any()]
+    if not gaps or question.rows == 1:
+        return [np.arange(question.rows)]
+    pattern_of = _number(gaps, question.rows)
+    return np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
+
+
+def _number(columns: list[np.ndarray], rows: int) -> np.ndarray:
+    """A number for each row, shared by equal rows, in order of first appearance."""
+    codes, count = np.zeros(rows, dtype=np.int64), 1
+    for column in columns if rows > 1 else ():
+        digits, values = pd.factorize(column.ravel(), use_na_sentinel=False)
+        if count * len(values) >= 2**62:
+            codes, seen = pd.factorize(codes)
+            count = len(seen)
+        codes, count = codes * len(values) + digits, count * len(values)
+    return pd.factorize(codes)[0]
