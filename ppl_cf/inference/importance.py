@@ -1,4 +1,4 @@
-"""Abduction by importance sampling: draw the noise from its prior, and weigh it by the evidence."""
+"""Abduction by importance sampling: draw the noise from a proposal, such as its prior, and weigh it by the evidence."""
 
 from dataclasses import replace
 
@@ -10,11 +10,6 @@ from ppl_cf.inference.noise_space import NoiseSpace, with_error
 
 ENOUGH_ESS = 400
 NO_DRAW_FITS = "no draw fits the evidence, which is either impossible or too rare to find"
-
-
-def importance(space: NoiseSpace, draws: int, least_ess: float) -> Estimate:
-    """Likelihood weighting."""
-    return weigh_proposals("importance", space, space.prior(draws), 0.0, least_ess)
 
 
 def weigh_proposals(

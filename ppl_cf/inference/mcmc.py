@@ -21,18 +21,22 @@ def mcmc(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate
     fewest = 512 if space.problem.structure.batched and space.cases <= 16 else 128
     population = posterior_population(space, chains * -(-fewest // chains), bar)
     thinning, most_moves = 2, MAX_MOVES if space.problem.structure.batched else MAX_MOVES // 8
+    points: list[np.ndarray] = []
     while True:
         for _ in range(2):
-            population.fit()
+            population.fit(points)
             for _ in range(8):
                 population.move(adapt=True)
-        estimate = _sample(population, chains, length, thinning, least_ess)
+        estimate, points = _sample(population, chains, length, thinning, least_ess)
         thinning *= 3
         if not estimate.failures or not population.arrived.all() or thinning * min(length, 16) > most_moves:
             return estimate
 
 
-def _sample(population: Population, chains: int, length: int, thinning: int, least_ess: float) -> Estimate:
+def _sample(
+    population: Population, chains: int, length: int, thinning: int, least_ess: float
+) -> tuple[Estimate, list[np.ndarray]]:
+    """The estimate from a run of the chains, and the points that they visited."""
     space, kept = population.space, slice(None, None, population.points.shape[1] // chains)
     points, log_likelihoods = [], []
     for _ in range(length):
@@ -69,7 +73,7 @@ def _sample(population: Population, chains: int, length: int, thinning: int, lea
             )
     per_group = {"ess": ess, "r_hat": r_hat, "num_samples": np.full(groups, count)}
     estimate = with_error(estimate, error.reshape(estimate.mean.shape), ess, space.problem)
-    return replace(estimate, per_group=per_group, failures=failures, joint=joint, chains=ISLANDS)
+    return replace(estimate, per_group=per_group, failures=failures, joint=joint, chains=ISLANDS), points
 
 
 def _error_of_mean(by_chain: np.ndarray) -> np.ndarray:

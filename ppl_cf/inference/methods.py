@@ -16,7 +16,7 @@ from ppl_cf.inference.preparation import prepare
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
 from ppl_cf.inference.sampling import sample
-from ppl_cf.inference.twin import compiled
+from ppl_cf.inference.twin import compiled, with_measurements_observed
 from ppl_cf.inference.twin_network import NoTables
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Variable
@@ -25,6 +25,7 @@ from ppl_cf.structure.structure import Structure
 
 EXACT = ("twin", "enumerate")
 METHODS = ("auto", *EXACT, "importance", "svi", "mcmc")
+_MOST_READINGS = 10_000  # each row of measurements takes a reading of the model
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
             if request.method in ("auto", "mcmc")
             else "Use method='auto', or a larger num_samples."
         )
+        if not structure.draws and any(site.observed for site in structure.sites.values()):
+            remedy += " Or fit the model's parameters yourself, and pass posterior_samples."
         raise ConvergenceError(
             f"method={result.method!r} gives no reliable answer{where}: {next(iter(result.failures.values()))}. "
             f"{remedy}"
@@ -68,6 +71,19 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
     if not np.isfinite(result.mean[~failed]).all():
         raise undefined_target(question.target_text)
     return result, row_of
+
+
+def _by_conditioned_twin(structure: Structure, question: Question, request: Request) -> Estimate | None:
+    if request.method not in ("auto", "twin") or request.avoid_twin or question.rows > _MOST_READINGS:
+        return None
+    parts, draws = [], structure.draw_count
+    for at in range(question.rows):
+        conditioned = with_measurements_observed(structure, question.take(slice(at, at + 1)))
+        part = conditioned and _by_twin(*conditioned, request)
+        if part is None:
+            return None
+        parts.append((at * draws + np.arange(draws), part))
+    return merge(parts, question.rows * draws)
 
 
 def _by_pattern(structure: Structure, question: Question, request: Request) -> Estimate:
@@ -102,7 +118,9 @@ def _by_running(structure: Structure, question: Question, request: Request) -> E
     try:
         if exact:
             check_enumerable(problem, patience=1 / 8 if request.method == "auto" else 1)
-    except (ModelError, TooLargeError):
+    except (ModelError, TooLargeError) as error:
+        if isinstance(error, TooLargeError) and (result := _by_conditioned_twin(structure, question, request)):
+            return result
         if request.method in EXACT:
             raise
         exact = False

@@ -1,5 +1,7 @@
 """A normal approximation to a cloud of points, as a change of coordinates."""
 
+from copy import copy
+
 import numpy as np
 
 _FULL_COVARIANCE = 256
@@ -21,6 +23,13 @@ class NormalFit:
             variances = np.where(((1 - chance) ** 2 < variances) & (variances < (1 + chance) ** 2), 1.0, variances)
         largest = variances.max(axis=-1, keepdims=True)
         self.scales = np.sqrt(np.where(largest < 1e-24, 1e-2, np.maximum(variances, 1e-15 * largest)))[..., None, :]
+
+    def with_precision(self, precision: np.ndarray) -> "NormalFit":
+        """The same centre, with the shape of a precision matrix. No direction is made much wider than the prior."""
+        other = copy(self)
+        precisions, other.axes = np.linalg.eigh(precision)
+        other.scales = np.abs(precisions).clip(min=0.5)[..., None, :] ** -0.5
+        return other
 
     def whiten(self, points: np.ndarray) -> np.ndarray:
         """To the coordinates in which the cloud is standard normal."""

@@ -4,12 +4,15 @@ No move needs a gradient, so any mechanism will do. Hard evidence ties noises to
 many of them at a time.
 """
 
+import math
+from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
 from tqdm import tqdm
 
 from ppl_cf.errors import ModelError, listing
+from ppl_cf.inference.curvature import derivatives, has_affordable_curvature
 from ppl_cf.inference.noise_space import NoiseSpace
 from ppl_cf.inference.normal_fit import NormalFit
 
@@ -34,8 +37,10 @@ class Population:
         self.points = width * space.prior(chains)
         self.log_likelihood, self.violation = self._evaluate(self.points)
         self.heat, self.slack = np.zeros((space.cases, 1)), self.violation.max(axis=1, keepdims=True)
-        self.log_steps = np.zeros((4, space.cases, 1, 1))
-        self.turns = cycle((0, 1, 0, 2, 3))
+        self.log_steps = np.zeros((5, space.cases, 1, 1))
+        # In many dimensions the chains are too few to show the posterior's shape, but its curvature does.
+        self.is_wide = 24 <= space.dimension <= math.sqrt(64 * chains) and has_affordable_curvature(space)
+        self.turns = cycle((4, 0, 4, 1, 4, 2, 4, 3) if self.is_wide else (0, 1, 0, 2, 3))
         self.fit()
 
     @property
@@ -97,10 +102,14 @@ class Population:
             self.violation[kept],
         )
 
-    def fit(self) -> None:
+    def fit(self, earlier: Sequence[np.ndarray] = ()) -> None:
         """Shape the proposals. Each half of the chains learns from the other, as learning from itself would bias it."""
         self.others = self._halves(self.points)[:, ::-1]
-        self.normal = NormalFit(self.others)
+        self.normal = NormalFit(np.concatenate([self.others, *(self._halves(old)[:, ::-1] for old in earlier)], axis=2))
+        if self.is_wide:
+            _, hessian = derivatives(self.space, self.points.mean(axis=1, keepdims=True), step=0.01)
+            precision = np.eye(self.space.dimension) - self.heat[..., None] * hessian
+            self.curved = self.normal.with_precision(precision[:, None])
 
     def _halves(self, points: np.ndarray) -> np.ndarray:
         return points.reshape(len(points), 2, -1, points.shape[-1])
@@ -109,7 +118,13 @@ class Population:
         """One Metropolis-Hastings step for every chain. The kinds of proposal take turns."""
         kind = next(self.turns)
         steps = np.exp(self.log_steps[kind] + 0.6 * self.rng.standard_normal((*self.violation.shape, 1)))
-        proposals = (self._about_the_fit, self._from_the_prior, self._along_a_difference, self._in_a_pair)
+        proposals = (
+            self._about_the_fit,
+            self._from_the_prior,
+            self._along_a_difference,
+            self._in_a_pair,
+            self._about_the_curvature,
+        )
         proposal, log_correction = proposals[kind](steps)
         log_likelihood, violation = self._evaluate(proposal)
         log_prior_ratio = 0.5 * (_squared(self.points) - _squared(proposal)) / self.width**2
@@ -123,11 +138,17 @@ class Population:
         self.bar.update()
 
     def _about_the_fit(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A Crank-Nicolson step, which leaves the fitted normal as it is. A full step is a fresh draw from it."""
-        steps, current = self._halves(steps).clip(max=1), self.normal.whiten(self._halves(self.points))
+        return self._crank_nicolson(self.normal, steps)
+
+    def _about_the_curvature(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._crank_nicolson(self.curved, steps)
+
+    def _crank_nicolson(self, normal: NormalFit, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A step that leaves a normal distribution as it is. A full step is a fresh draw from it."""
+        steps, current = self._halves(steps).clip(max=1), normal.whiten(self._halves(self.points))
         moved = np.sqrt(1 - steps**2) * current + steps * self.rng.standard_normal(current.shape)
         log_correction = 0.5 * (_squared(moved) - _squared(current))
-        return self.normal.colour(moved).reshape(self.points.shape), log_correction.reshape(self.violation.shape)
+        return normal.colour(moved).reshape(self.points.shape), log_correction.reshape(self.violation.shape)
 
     def _from_the_prior(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Redraw a random share of the noise, which can reach a mode that no chain has found."""
@@ -140,6 +161,9 @@ class Population:
         """Swap two noises, or mirror both. Evidence on a count or a parity allows that, and no single change."""
         cases, chains, dimension = self.points.shape
         pair = self.rng.integers(dimension, size=(cases, chains, 2))
+        # In a story that unfolds step by step, it is neighbours that can make up for each other.
+        neighbour = (pair[..., 0] + self.rng.geometric(0.4, (cases, chains))) % dimension
+        pair[..., 1] = np.where(self.rng.random((cases, chains)) < 0.7, neighbour, pair[..., 1])
         values, proposal = np.take_along_axis(self.points, pair, axis=-1), self.points.copy()
         swap = self.rng.random((cases, chains, 1)) < 0.5
         np.put_along_axis(proposal, pair, np.where(swap, values[..., ::-1], -values), axis=-1)

@@ -6,8 +6,9 @@ import numpy as np
 from tqdm import tqdm
 
 from ppl_cf.errors import TooLargeError
+from ppl_cf.inference.curvature import normal_proposals
 from ppl_cf.inference.estimate import Estimate, merge
-from ppl_cf.inference.importance import ENOUGH_ESS, importance
+from ppl_cf.inference.importance import ENOUGH_ESS, weigh_proposals
 from ppl_cf.inference.mcmc import mcmc
 from ppl_cf.inference.noise_space import NoiseSpace
 from ppl_cf.inference.preparation import sum_out_own_noise
@@ -44,7 +45,10 @@ def sample(problem: Problem, method: str, num_samples: int | None, seed: int, ba
         return parts[0][1]
 
     def weighting(space: NoiseSpace, draws: int) -> Estimate:
-        return importance(space, draws, least_ess)
+        if method == "auto" and (proposals := normal_proposals(space, draws)):
+            points, log_ratio = proposals
+            return weigh_proposals("importance", space, points, space.by_group(log_ratio), least_ess)
+        return weigh_proposals("importance", space, space.prior(draws), 0.0, least_ess)
 
     def chains(space: NoiseSpace, draws: int) -> Estimate:
         return mcmc(space, draws, least_ess, bar)

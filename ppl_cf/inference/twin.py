@@ -154,6 +154,16 @@ def compiled(structure: Structure, question: Question, noise: Noise, patient: bo
     return plans[key]
 
 
+def with_measurements_observed(structure: Structure, row: Question) -> tuple[Structure, Question] | None:
+    """A site with no list of values has no table, but once the model itself observes it, it is only a weight."""
+    sites, rest, values = structure.sites, dict(row.observed), {}
+    for variable in row.observed:
+        if not variable.world and sites[variable.name].kind == "random" and not sites[variable.name].categories:
+            values[variable.name] = rest.pop(variable)[0]
+    conditioned = structure.observing(values) if values and not structure.opaque else None
+    return conditioned and (conditioned, replace(row, observed=rest))
+
+
 def _as_event(term: Term) -> Term:
     return Operation("and", (term, term)) if not is_event(term) else term
 

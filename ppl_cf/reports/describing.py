@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from ppl_cf.errors import TooLargeError
 from ppl_cf.inference.exact import check_enumerable
 from ppl_cf.inference.preparation import prepare
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.settings import log2_settings
-from ppl_cf.inference.twin import compiled
+from ppl_cf.inference.twin import compiled, with_measurements_observed
 from ppl_cf.inference.twin_network import NoTables
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, World, variables
 from ppl_cf.results.plan import QueryPlan
 from ppl_cf.session import Session
-from ppl_cf.structure.structure import reach
+from ppl_cf.structure.structure import Structure, reach
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -33,7 +35,8 @@ def site_table(session: Session) -> pd.DataFrame:
     """One row for each site."""
     causes, rows = causes_in_order(session), {}
     for name, site in session.structure.sites.items():
-        role: str = site.kind if site.kind != "random" else "hides its noise" if causes[name] else "noise"
+        hides = not session.structure.draws.keys() >= set(causes[name])
+        role: str = site.kind if site.kind != "random" else "hides its noise" if hides else "noise"
         role = "posterior draws" if name in session.structure.draws else f"{role}, observed" if site.observed else role
         rows[name] = (role, ", ".join(causes[name]), str(site.shape) if site.shape and site.kind != "factor" else "")
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["role", "parents", "shape"])
@@ -96,17 +99,27 @@ def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph
 
 
 def plan(session: Session, question: Question) -> QueryPlan:
-    def work() -> QueryPlan:
-        try:
-            twin = compiled(session.structure, question, session.noise, patient=False)
-        except NoTables as reason:
-            problem = prepare(Problem(session.structure, question.take(slice(1)), session.noise))
-            check_enumerable(problem)
-            settings = 2 ** log2_settings(problem)
-            return QueryPlan(question.text, "enumerate", settings, settings, f"no twin network, because {reason}")
+    def by_twin(structure: Structure, asked: Question) -> QueryPlan:
+        twin = compiled(structure, asked, session.noise, patient=False)
         summary = (
             f"{twin.node_count:,} nodes, {twin.plan.variables:,} of them summed out in {len(twin.plan.steps):,} steps"
         )
         return QueryPlan(question.text, "twin", twin.plan.largest, twin.plan.cost, summary)
+
+    def work() -> QueryPlan:
+        try:
+            return by_twin(session.structure, question)
+        except NoTables as reason:
+            why, row = f"no twin network, because {reason}", question.take(slice(1))
+        problem = prepare(Problem(session.structure, row, session.noise))
+        try:
+            check_enumerable(problem)
+        except TooLargeError:
+            with suppress(NoTables):
+                if conditioned := with_measurements_observed(session.structure, row):
+                    return by_twin(*conditioned)
+            raise
+        settings = 2 ** log2_settings(problem)
+        return QueryPlan(question.text, "enumerate", settings, settings, why)
 
     return session.run(work)

@@ -1,6 +1,7 @@
 """Everything that has been read from a model, kept until the model changes."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -66,6 +67,16 @@ class Structure:
         for cache in (self._tables, self.plans, self.trials, self.domains):
             cache.clear()
         vars(self).pop("_effective_controls", None)
+
+    def observing(self, values: Arrays) -> "Structure | None":
+        """A reading of the same model, conditioned on the values of some sites. None if it would not take them whole."""
+        data = {name: self.sites[name].cast(torch.tensor(value)) for name, value in values.items()}
+        program = replace(self.program, model=pyro.condition(self.program.model, data=data))
+        if any(value.isnan().any() for value in data.values()):
+            return None
+        conditioned = Structure(program, self.draws, self.dtype)
+        seen = (conditioned.sites[name].observation for name in values)
+        return None if any(value is None or np.isnan(value).any() for value in seen) else conditioned
 
     def check_repeatable(self) -> None:
         """Raise if the mechanisms respond differently to the same values."""
