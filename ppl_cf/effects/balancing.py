@@ -98,7 +98,15 @@ class _Balancing(Estimator):
         raise NotImplementedError
 
     def fit(self, X: Any, *, treatment: Any, outcome: Any, covariates: Sequence[Any] | None = None) -> Self:
-        """Fit afresh, to a table with two arms. The arguments are those of `EffectModel.fit`."""
+        """Fit afresh, to a table with two arms. The arguments are those of `EffectModel.fit`.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.BalancingLinear(steps=20, seed=0).fit({"age": age}, treatment=drug, outcome=age + 2 * drug)
+        >>> model
+        BalancingLinear(alpha=1.0, gamma=1.0, seed=0): treatment on outcome, fitted to 40 rows
+        """
         check_weight("alpha", self.alpha)
         check_weight("gamma", self.gamma)
         check_count("steps", self.steps, least=1)
@@ -117,19 +125,76 @@ class _Balancing(Estimator):
         return self
 
     def effect(self, X: Any = None, *, treated: Any = None, control: Any = None) -> np.ndarray:
-        """h(x, treated) - h(x, control) for each row of `X`, or of the training table."""
+        """h(x, treated) - h(x, control) for each row of `X`, or of the training table.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        ndarray
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.BalancingLinear(steps=20, seed=0).fit({"age": age}, treatment=drug, outcome=age + 2 * drug)
+        >>> model.effect({"age": [30, 50]}).round(1)
+        array([2., 2.])
+        """
         first, second = self._schema().arms.contrast(treated, control)
         outcomes = self._outcomes(self._covariates(X)[0])
         return outcomes[first] - outcomes[second]
 
     def ate(self, X: Any = None, *, treated: Any = None, control: Any = None) -> float:
-        """The mean of `effect`."""
+        """The mean of `effect`.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.BalancingLinear(steps=20, seed=0).fit({"age": age}, treatment=drug, outcome=age + 2 * drug)
+        >>> round(model.ate(), 1)
+        2.0
+        """
         first, second = self._schema().arms.contrast(treated, control)
         means = self._outcomes(self._covariates(X, nonempty=True)[0]).mean(1)
         return float(means[first] - means[second])
 
     def counterfactual(self, X: Any = None, *, treatment: Any = None, outcome: Any = None) -> pd.DataFrame:
-        """h(x, 1 - t) for each row, in the column ``mean``. These estimators give no intervals."""
+        """h(x, 1 - t) for each row, in the column ``mean``. These estimators give no intervals.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treatment, outcome : str or array, optional
+            Column names or values; by default, the columns used in `fit`.
+
+        Returns
+        -------
+        DataFrame
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.BalancingLinear(steps=20, seed=0).fit({"age": age}, treatment=drug, outcome=age + 2 * drug)
+        >>> model.counterfactual({"age": [30]}, treatment=[0], outcome=[31])["mean"].round(1).tolist()
+        [32.0]
+        """
         units, _, index = self._units(X, treatment, outcome)
         return pd.DataFrame({"mean": np.choose(1 - units.arm, self._outcomes(units.x))}, index)
 
@@ -142,7 +207,28 @@ class _Balancing(Estimator):
         treated: Any = None,
         control: Any = None,
     ) -> np.ndarray:
-        """The paper's individual effect, which keeps the observed outcome and predicts only the other."""
+        """The paper's individual effect, which keeps the observed outcome and predicts only the other.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treatment, outcome : str or array, optional
+            Column names or values; by default, the columns used in `fit`.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        ndarray
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.BalancingLinear(steps=20, seed=0).fit({"age": age}, treatment=drug, outcome=age + 2 * drug)
+        >>> model.ite({"age": [30]}, treatment=[0], outcome=[31]).round(1)
+        array([1.])
+        """
         first, _ = self._schema().arms.contrast(treated, control)
         units = self._units(X, treatment, outcome)[0]
         return np.where(units.arm == first, 1, -1) * (units.y - np.choose(1 - units.arm, self._outcomes(units.x)))
@@ -194,6 +280,7 @@ class BalancingLinear(_Balancing):
     2.0
     """
 
+    _shown = ("alpha", "gamma", "seed")
     _learning_rate, _weight_decay = 0.03, 0.0
 
     def __init__(
@@ -232,6 +319,7 @@ class BalancingNet(_Balancing):
     array([1., 3.])
     """
 
+    _shown = ("layers", "alpha", "gamma", "seed")
     _learning_rate, _weight_decay = 0.005, 1e-3
 
     def __init__(

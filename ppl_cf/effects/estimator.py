@@ -17,8 +17,16 @@ from ppl_cf.isolation import isolated, resolve_seed
 class Estimator:
     """Holds the training table once fitted, and reads other tables like it."""
 
+    _shown: tuple[str, ...]  # the settings in the repr
     schema_: Schema
     units_: Units
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+        call = f"{type(self).__name__}({settings})"
+        if not hasattr(self, "schema_"):
+            return call
+        return f"{call}: {self.schema_.treatment} on {self.schema_.outcome}, fitted to {len(self.units_.y):,} rows"
 
     def _schema(self) -> Schema:
         if not hasattr(self, "schema_"):

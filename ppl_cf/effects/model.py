@@ -55,16 +55,11 @@ class EffectModel(Estimator):
     'age'
     """
 
+    _shown = ("balance", "seed")
     posterior_: Posterior
 
     def __init__(self, *, balance: float = 0.0, seed: int | None = None, progress_bar: bool = True):
         self.balance, self.seed, self.progress_bar = balance, seed, progress_bar
-
-    def __repr__(self) -> str:
-        settings = f"EffectModel(balance={self.balance!r}, seed={self.seed!r})"
-        if not hasattr(self, "schema_"):
-            return settings
-        return f"{settings}: {self.schema_.treatment} on {self.schema_.outcome}, fitted to {len(self.units_.y):,} rows"
 
     def fit(self, X: Any, *, treatment: Any, outcome: Any, covariates: Sequence[Any] | None = None) -> Self:
         """Fit the model afresh.
@@ -82,6 +77,13 @@ class EffectModel(Estimator):
         ------
         DataError
             If a column cannot be used as it is. No row is ever dropped.
+
+        Examples
+        --------
+        >>> trial = pd.DataFrame({"age": [30, 50] * 20, "drug": ["no"] * 20 + ["yes"] * 20})
+        >>> trial["relief"] = (trial.drug == "yes") * trial.age / 10
+        >>> cf.EffectModel(seed=0).fit(trial, treatment="drug", outcome="relief")
+        EffectModel(balance=0.0, seed=0): drug on relief, fitted to 40 rows
         """
         check_weight("balance", self.balance)
         schema, units = read_training(X, treatment, outcome, covariates)
@@ -91,14 +93,57 @@ class EffectModel(Estimator):
         return self
 
     def effect(self, X: Any = None, *, treated: Any = None, control: Any = None) -> np.ndarray:
-        """The posterior mean of each row's effect: the average effect among units with its covariates."""
+        """The posterior mean of each row's effect: the average effect among units with its covariates.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        ndarray
+            One effect for each row, in the outcome's units.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> model.effect({"age": [30, 50]}).round(1)
+        array([3., 5.])
+        """
         contrast = self._schema().arms.contrast(treated, control)
         return self.schema_.unit * self.posterior_.effect(*self._covariates(X), contrast)
 
     def effect_interval(
         self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper limits of a credible interval for each row's `effect`."""
+        """The lower and upper limits of a credible interval for each row's `effect`.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        prob : float
+            The level of the credible interval.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        lower, upper : ndarray
+            One limit for each row.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> lower, upper = model.effect_interval({"age": [30, 50]}, prob=0.95)
+        >>> (lower < [3, 5]) & ([3, 5] < upper)
+        array([ True,  True])
+        """
         check_prob(prob)
         contrast = self._schema().arms.contrast(treated, control)
         x, novelty = self._covariates(X)
@@ -108,14 +153,56 @@ class EffectModel(Estimator):
         return limits[1], limits[2]
 
     def ate(self, X: Any = None, *, treated: Any = None, control: Any = None) -> float:
-        """The mean effect over the rows. Pass the treated rows for the effect on the treated."""
+        """The mean effect over the rows. Pass the treated rows for the effect on the treated.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> round(model.ate(), 1)
+        4.0
+        """
         contrast = self._schema().arms.contrast(treated, control)
         return float(self.schema_.unit * self.posterior_.effect(*self._covariates(X, nonempty=True), contrast).mean())
 
     def ate_interval(
         self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
     ) -> tuple[float, float]:
-        """The lower and upper limits of a credible interval for `ate`."""
+        """The lower and upper limits of a credible interval for `ate`.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        prob : float
+            The level of the credible interval.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        lower, upper : float
+            They bound the mean over these rows, not over a population that the rows were drawn from.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> lower, upper = model.ate_interval(prob=0.95)
+        >>> lower < 4 < upper
+        True
+        """
         check_prob(prob)
         contrast = self._schema().arms.contrast(treated, control)
         x, novelty = self._covariates(X, nonempty=True)
@@ -153,6 +240,13 @@ class EffectModel(Estimator):
         -------
         DataFrame
             ``mean``, ``lower`` and ``upper`` for each row; with more than two arms, also the new ``treatment``.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> model.counterfactual({"age": [50]}, treatment=[0], outcome=[0])["mean"].round(1).tolist()
+        [5.0]
         """
         check_prob(prob)
         units, novelty, index = self._units(X, treatment, outcome)
@@ -169,7 +263,27 @@ class EffectModel(Estimator):
         return result if len(arms) == 2 else result.assign(treatment=np.array(arms.labels, dtype=object)[other])
 
     def summary(self, prob: float = 0.9, *, treated: Any = None, control: Any = None) -> Summary:
-        """The ATE and ATT of one contrast or of all, overlap, convergence, and what drives the effect."""
+        """The ATE and ATT of one contrast or of all, overlap, convergence, and what drives the effect.
+
+        Parameters
+        ----------
+        prob : float
+            The level of the credible interval.
+        treated, control : optional
+            The labels of the arms to compare.
+
+        Returns
+        -------
+        Summary
+            It prints as a report, and holds ``effects``, ``overlap``, ``drivers``, ``converged`` and ``notes``.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> model.summary().effects["mean"].round(1).to_dict()
+        {('1 vs 0', 'ATE'): 4.0, ('1 vs 0', 'ATT'): 4.0}
+        """
         check_prob(prob)
         return self._diagnostics().summary(self.schema_.arms.contrasts(treated, control), prob)
 
@@ -178,6 +292,24 @@ class EffectModel(Estimator):
 
         The posterior holds ``ate``, ``effect`` and, for a continuous outcome, ``noise_sd``. The outcome appears
         in the groups ``posterior_predictive``, ``log_likelihood`` and ``observed_data``.
+
+        Parameters
+        ----------
+        treated, control : optional
+            The labels of the arms to compare.
+        max_rows : int, optional
+            Keep a large table's draws small. ``ate`` is still over all rows.
+        Returns
+        -------
+        InferenceData or DataTree
+            Whichever the installed ArviZ takes.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> model.to_arviz().posterior["effect"].shape
+        (1, 512, 40)
         """
         diagnostics, arms = self._diagnostics(), self.schema_.arms
         contrasts = [arms.contrast(treated, control)] if len(arms) == 2 else arms.contrasts(treated, control)
@@ -202,6 +334,23 @@ class EffectModel(Estimator):
             arm; or how far the arms differ before and after the representation.
         covariate : str, optional
             Draw the effects against this covariate, and not in sorted order.
+        prob : float
+            The level of the credible interval.
+        treated, control : optional
+            The labels of the arms to compare.
+        ax : Axes, optional
+            Where to draw; by default, a new figure.
+
+        Returns
+        -------
+        Axes
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> model.plot("effects", covariate="age").get_xlabel()
+        'age'
         """
         from ppl_cf.plots import effects
 
@@ -209,22 +358,58 @@ class EffectModel(Estimator):
         return effects.plot(self._diagnostics(), kind, covariate, prob, treated, control, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to one file, atomically. The file includes the encoded training rows."""
+        """Write the fitted model to one file, atomically. The file includes the encoded training rows.
+
+        Parameters
+        ----------
+        path : str or Path
+            The file to write or replace. No suffix is added.
+
+        Examples
+        --------
+        >>> import pathlib, tempfile
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(pathlib.Path(folder, "model.npz"))
+        ...     [file.name for file in pathlib.Path(folder).iterdir()]
+        ['model.npz']
+        """
         fitted = {"schema": self._schema(), "units": self.units_, "posterior": self.posterior_}
         settings = {"balance": self.balance, "seed": self.seed, "progress_bar": self.progress_bar}
         storage.write(path, {"settings": settings, **fitted})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a model that `save` wrote. No code in the file is run; a damaged or newer one is a `DataError`."""
+        """Read a model that `save` wrote. No code in the file is run.
+
+        Parameters
+        ----------
+        path : str or Path
+            The file to read.
+        Returns
+        -------
+        EffectModel
+
+        Raises
+        ------
+        DataError
+            If the file is damaged, or has a newer format.
+
+        Examples
+        --------
+        >>> import pathlib, tempfile
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(pathlib.Path(folder, "model.npz"))
+        ...     cf.EffectModel.load(pathlib.Path(folder, "model.npz")).ate() == model.ate()
+        True
+        """
         content = storage.read(path)
         try:
             model = cls(**content["settings"])
-            model.schema_, model.units_, model.posterior_ = (
-                content["schema"],
-                content["units"],
-                content["posterior"],
-            )
+            model.schema_, model.units_, model.posterior_ = content["schema"], content["units"], content["posterior"]
             model._diagnostics().predictive(model.units_.take(np.arange(2)))  # the parts must fit together
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise storage.damaged(path) from error
