@@ -1,5 +1,6 @@
 """Keep our use of Pyro's and torch's global state apart from the caller's and from other threads'."""
 
+import gc
 import numbers
 import threading
 from collections.abc import Iterator
@@ -48,6 +49,19 @@ def isolated(seed: int = 0, dtype: torch.dtype = torch.float64) -> Iterator[None
             torch.set_default_dtype(callers_dtype)
             for name in set(store.keys()) - callers_params:
                 del store[name]
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Pause the garbage collector, which would walk a large, growing structure again and again and free nothing."""
+    with _GLOBAL_STATE:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def callers_dtype() -> torch.dtype:

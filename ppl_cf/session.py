@@ -16,7 +16,7 @@ from ppl_cf.inference.hidden_noise import Noise, check_noise
 from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.methods import Request, estimate
 from ppl_cf.inference.worlds import fit_shape
-from ppl_cf.isolation import callers_dtype, isolated
+from ppl_cf.isolation import building, callers_dtype, isolated
 from ppl_cf.language.question import Given, Query, Question, ask, show
 from ppl_cf.language.terms import Operation, Term, Variable, all_variables, is_event, same, summands, variables
 from ppl_cf.language.vocabulary import Vocabulary
@@ -41,7 +41,7 @@ class Session:
         chains: int,
     ) -> None:
         self.noise, self.chains, dtype = noise, chains, callers_dtype()
-        with isolated():
+        with isolated(), building():
             before = fingerprint(program)
             self.structure = Structure(program, draws, dtype)
             self.fingerprint = fingerprint(program)

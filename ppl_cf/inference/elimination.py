@@ -71,9 +71,8 @@ class Plan:
         self.largest, self.cost, self.variables = ordering.largest, ordering.cost, len(ordering.variables)
         if self.cost > MAX_COST:
             raise TooLargeError(
-                f"The twin network needs a table of at least {self.largest:.3g} cells (the limit is "
-                f"{MAX_CELLS:.3g}, and "
-                f"{MAX_COST:.3g} for all tables together). Use method='auto' to sample, or ask about fewer worlds."
+                f"The twin network needs a table of at least {self.largest:.3g} cells (the limit is {MAX_CELLS:.3g}, "
+                f"and {MAX_COST:.3g} for all tables together). Use method='auto' to sample, or ask about fewer worlds."
             )
         rank = {variable: at for at, variable in enumerate([*ordering.variables, output])}
         scopes = [sorted(scope, key=rank.__getitem__) for scope in scopes]

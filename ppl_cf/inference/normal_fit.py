@@ -21,7 +21,7 @@ class NormalFit:
             # Evidence leaves most directions as they were. Variances that chance alone explains are set back to 1.
             chance = np.sqrt(1.5 * dimension / count)
             variances = np.where(((1 - chance) ** 2 < variances) & (variances < (1 + chance) ** 2), 1.0, variances)
-        largest = variances.max(axis=-1, keepdims=True)
+        largest = variances.max(axis=-1, keepdims=True, initial=0)
         self.scales = np.sqrt(np.where(largest < 1e-24, 1e-2, np.maximum(variances, 1e-15 * largest)))[..., None, :]
 
     def with_precision(self, precision: np.ndarray) -> "NormalFit":

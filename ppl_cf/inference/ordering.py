@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 Graph = dict[int, set[int]]
+_CELLS_PER_SCORE = 4000  # ordering one variable takes as long as multiplying this many cells, for a few queries
 
 
 class Ordering(NamedTuple):
@@ -49,7 +50,7 @@ def best_ordering(
     for score in (table_size, model_order, new_edges):
         ordering = _greedy({v: set(others) for v, others in graph.items()}, sizes, keep, score, limit)
         best = ordering if best is None or (ordering.cost, ordering.largest) < (best.cost, best.largest) else best
-        if best.cost * rows < 500 * len(graph):
+        if best.cost * rows < _CELLS_PER_SCORE * len(graph):
             break
     assert best is not None
     return best

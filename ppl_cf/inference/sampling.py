@@ -63,12 +63,16 @@ def sample(problem: Problem, method: str, num_samples: int | None, seed: int, ba
         return estimate
     # More draws are the cheaper remedy only while a fair share of them count.
     most = draws * (8 if (method == "auto" and not whole.immovable) or not batched else 64)
-    failed = np.array(list(estimate.failures), dtype=int)
-    wanted = 2 * draws * least_ess / np.maximum(estimate.per_group["ess"][failed], 1e-9)
-    hopeful = (wanted <= most) | (method == "importance") | bool(whole.immovable)
-    if hopeful.any():
-        more = int(min(max(wanted[hopeful].max(), 2 * draws), most, max(_MAX_POINTS // 8 // width, draws)))
-        estimate = attempt(failed[hopeful], more, weighting)
+    most, tried = min(most, _MAX_POINTS // 8 // width), draws
+    while estimate.failures and tried < most:
+        failed = np.array(list(estimate.failures))
+        share = (estimate.per_group["ess"] / estimate.per_group["num_samples"])[failed]
+        wanted = 2 * least_ess / np.maximum(share, 1e-12)
+        hopeful = (wanted <= most) | (method == "importance") | bool(whole.immovable)
+        if not hopeful.any():
+            break
+        tried = int(min(max(wanted[hopeful].max(), 2 * tried), most))
+        estimate = attempt(failed[hopeful], tried, weighting)
     if estimate.failures and method == "auto" and not whole.immovable:
         estimate = attempt(np.array(list(estimate.failures)), max(draws, 1_000), chains)
     return estimate

@@ -11,6 +11,7 @@ from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.hidden_noise import Noise, assumptions, undetermined
 from ppl_cf.inference.twin_factors import UNAMBIGUOUS_ONLY, factorise
 from ppl_cf.inference.twin_network import NewValues, Node, NoTables, TwinNetwork
+from ppl_cf.isolation import building
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Operation, Term, is_event, same
 from ppl_cf.structure.structure import Structure
@@ -150,7 +151,8 @@ def compiled(structure: Structure, question: Question, noise: Noise, patient: bo
     if key not in plans:
         if len(plans) >= _CACHED_PLANS:
             del plans[next(iter(plans))]
-        plans[key] = Twin(structure, question, noise, patient)
+        with building():
+            plans[key] = Twin(structure, question, noise, patient)
     return plans[key]
 
 

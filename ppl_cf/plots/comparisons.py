@@ -59,6 +59,7 @@ def plot_comparison(comparison: Comparison, ax: Sequence[Axes] | None) -> Any:
             ends, spread / np.sqrt(ends), color=GREY, linestyle="--", label=r"independent draws, $\propto 1/\sqrt{n}$"
         )
     if len(sampled):
-        right.legend(frameon=False, fontsize="small")
+        right.set_ylim(top=right.get_ylim()[1] * (3 if spread > 0 else 1.3))  # room for the legend
+        right.legend(frameon=False, fontsize="small", loc="upper right")
     right.set(xlabel="draws", ylabel=f"absolute {measure}", title=f"{measure.capitalize()} against draws")
     return grid

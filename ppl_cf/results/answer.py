@@ -305,13 +305,9 @@ class Answer(Report):
             ]
         if is_event(self.question.target) or (len(self.probs) == 1 and not isinstance(self.probs.index[0], str)):
             return []
-        digits = 5 if self.is_exact else 3
-        return [
-            ", ".join(
-                f"P({value!r}) = {chance:.{digits}g}"
-                for value, chance in zip(self.probs.index.tolist(), self.probs, strict=True)
-            )
-        ]
+        digits, probs = 5 if self.is_exact else 3, self.probs
+        shown = probs if len(probs) <= 3 else probs[probs > 0]
+        return [", ".join(f"P({value!r}) = {chance:.{digits}g}" for value, chance in shown.to_dict().items())]
 
 
 def with_error(value: float, error: float) -> str:

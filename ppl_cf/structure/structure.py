@@ -69,7 +69,7 @@ class Structure:
         vars(self).pop("_effective_controls", None)
 
     def observing(self, values: Arrays) -> "Structure | None":
-        """A reading of the same model, conditioned on the values of some sites. None if it would not take them whole."""
+        """A reading of the same model, conditioned on some sites. None if values are missing or masked."""
         data = {name: self.sites[name].cast(torch.tensor(value)) for name, value in values.items()}
         program = replace(self.program, model=pyro.condition(self.program.model, data=data))
         if any(value.isnan().any() for value in data.values()):
