@@ -10,12 +10,12 @@ import pyro
 import pyro.distributions as dist
 import torch
 from exact import timed
-from ppl_cf.models.crow import crow
-from ppl_cf.models.homework import homework
 from pyro import poutine
 
 import ppl_cf as cf
 from ppl_cf.inference.convergence import ess
+from ppl_cf.models.crow import crow
+from ppl_cf.models.homework import homework
 
 
 def report(name, seconds, effective, mean):

@@ -3,7 +3,6 @@
 from ppl_cf.models.crow import crow
 from ppl_cf.models.feeder import feeder
 from ppl_cf.models.feeder_no_window import feeder_no_window
-
 from ppl_cf.scm import SCM
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ppl_cf.models.fever import fever
-from ppl_cf.models.homework import homework
 from scipy import integrate, stats
 
 import ppl_cf as cf
+from ppl_cf.models.fever import fever
+from ppl_cf.models.homework import homework
 
 SAMPLERS = ["importance", "mcmc", "svi"]
 

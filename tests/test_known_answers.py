@@ -6,13 +6,13 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+
+import ppl_cf as cf
 from ppl_cf.models.crow import crow
 from ppl_cf.models.feeder import feeder
 from ppl_cf.models.feeder_no_window import feeder_no_window
 from ppl_cf.models.mediation import mediation
 from ppl_cf.models.stones import stones
-
-import ppl_cf as cf
 from ppl_cf.queries import ate, ett, nde, nie, pn, pns, ps
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ppl_cf.models.crow import crow
 
 import ppl_cf as cf
 from ppl_cf.language.parser import MAX_LENGTH, parse, quote
 from ppl_cf.language.question import ask
 from ppl_cf.language.terms import Constant, Variable, evaluate
 from ppl_cf.language.vocabulary import Vocabulary
+from ppl_cf.models.crow import crow
 
 NAMES = ["X", "Y", "dose", "smokes", "level", "blood pressure", "class", "\N{MICRO SIGN}"]
 WORDS = Vocabulary(NAMES, {"dose": ["low", "high"], "smokes": ["yes", "no"], "level": ["1", "2", "3"]})

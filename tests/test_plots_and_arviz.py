@@ -10,12 +10,12 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
-from ppl_cf.models.crow import crow
-from ppl_cf.models.homework import homework
-from ppl_cf.models.mediation import mediation
 
 import ppl_cf as cf
 from ppl_cf.language.parser import quote
+from ppl_cf.models.crow import crow
+from ppl_cf.models.homework import homework
+from ppl_cf.models.mediation import mediation
 
 CAUSE, EFFECT = "<b>cost $ \\x in $</b>", 'l\'été "a/b" $_$'
 

@@ -5,11 +5,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+
+import ppl_cf as cf
 from ppl_cf.models.crow import crow
 from ppl_cf.models.homework import homework
 from ppl_cf.models.mediation import mediation
-
-import ppl_cf as cf
 
 
 def test_sample_matches_the_exact_answer():

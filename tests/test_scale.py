@@ -8,13 +8,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_stories import random_story
+
+import ppl_cf as cf
 from ppl_cf.models.crow import crow
 from ppl_cf.models.feeder import feeder
 from ppl_cf.models.homework import homework
 from ppl_cf.models.mediation import mediation
-from random_stories import random_story
-
-import ppl_cf as cf
 
 
 def chain(length, flip):

@@ -12,10 +12,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from ppl_cf.models.crow import crow
-from ppl_cf.models.fever import fever
 
 import ppl_cf as cf
+from ppl_cf.models.crow import crow
+from ppl_cf.models.fever import fever
 
 RATE = 0.25
 

@@ -163,7 +163,7 @@ def with_measurements_observed(structure: Structure, row: Question) -> tuple[Str
         if not variable.world and sites[variable.name].kind == "random" and not sites[variable.name].categories:
             values[variable.name] = rest.pop(variable)[0]
     conditioned = structure.observing(values) if values and not structure.opaque else None
-    return conditioned and (conditioned, replace(row, observed=rest))
+    return None if conditioned is None else (conditioned, replace(row, observed=rest))
 
 
 def _as_event(term: Term) -> Term:

@@ -5,9 +5,9 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from ppl_cf.models.crow import crow
 
 import ppl_cf as cf
+from ppl_cf.models.crow import crow
 
 PN, PNS = cf.queries.pn("X", "Y"), cf.queries.pns("X", "Y")
 
