@@ -95,21 +95,47 @@ def rows():
     from dowhy import gcm
 
     gcm.config.disable_progress_bars()
-    table = cf.SCM(homework).sample(100_000, seed=0)[["X", "H", "Y"]]
-    peer = gcm.InvertibleStructuralCausalModel(nx.DiGraph([("X", "H"), ("X", "Y"), ("H", "Y")]))
-    peer.set_causal_mechanism("X", gcm.EmpiricalDistribution())
-    for name, slopes in (("H", [0.5]), ("Y", [0.4, 0.7])):
-        regressor = gcm.ml.create_linear_regressor_with_given_parameters(np.array(slopes))
-        peer.set_causal_mechanism(name, gcm.AdditiveNoiseModel(regressor))
-    gcm.fit(peer, table.head(100))
-    scm, expected = cf.SCM(homework), table["Y"] + 0.4 * (2 - table["H"])
-    print("100,000 fully observed rows of the homework story (median of 7)")
-    for name, work in (
-        ("ppl_cf", lambda: scm.query("Y(H=2)", given=table).mean),
-        ("DoWhy", lambda: gcm.counterfactual_samples(peer, {"H": lambda _: 2}, observed_data=table)["Y"]),
-    ):
-        times, answers = zip(*(timed(work) for _ in range(7)), strict=True)
-        print(f"  {name}: {np.median(times):.3f} s, largest error {(answers[0] - expected).abs().max():.0e}")
+
+    class Known(gcm.ml.PredictionModel):
+        """Hands DoWhy the true mechanism, so that it pays for no regressor."""
+
+        def __init__(self, parents, mean):
+            self.parents, self.mean = parents, mean
+
+        def predict(self, inputs):
+            return self.mean(dict(zip(self.parents, torch.from_numpy(inputs.T.copy()), strict=True))).numpy()[:, None]
+
+        def fit(self, *_, **__):
+            pass
+
+        def clone(self):
+            return self
+
+    def side_by_side(title, model, means, target, action):
+        scm = cf.SCM(model)
+        graph = nx.DiGraph(scm.graph.subgraph(means))
+        table, peer = scm.sample(100_000, seed=0)[list(means)], gcm.InvertibleStructuralCausalModel(graph)
+        for name, mean in means.items():
+            parents = sorted(graph.predecessors(name))
+            known = gcm.AdditiveNoiseModel(Known(parents, mean)) if parents else gcm.EmpiricalDistribution()
+            peer.set_causal_mechanism(name, known)
+        gcm.fit(peer, table.head(100))
+        changes = {name: lambda _, value=value: value for name, value in action.items()}
+        works = (
+            lambda: scm.query(target, do=action, given=table).mean,
+            lambda: gcm.counterfactual_samples(peer, changes, observed_data=table)[target],
+        )
+        ours, theirs = zip(*([timed(work) for work in works] for _ in range(15)), strict=True)
+        medians = [np.median([seconds for seconds, _ in runs]) for runs in (ours, theirs)]
+        gap = (ours[0][1] - theirs[0][1]).abs().max()
+        print(f"  {title}: ppl_cf {medians[0]:.3f} s, DoWhy {medians[1]:.3f} s, largest gap {gap:.0e}")
+
+    print("100,000 fully observed rows (median of 15)")
+    linear = {"X": None, "H": lambda v: 0.5 * v["X"], "Y": lambda v: 0.7 * v["X"] + 0.4 * v["H"]}
+    side_by_side("homework", homework, linear, "Y", {"H": 2.0})
+    model, mean, _ = nonlinear_story(0)
+    means = {f"X{at}": lambda v, at=at: mean(at, {int(name[1:]): x for name, x in v.items()}) for at in range(20)}
+    side_by_side("20 nonlinear variables", model, means, "X19", {"X3": 1.0})
 
 
 def coverage():

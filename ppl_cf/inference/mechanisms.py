@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
-from torch.func import debug_unwrap
 
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.hidden_noise import same_setting
@@ -22,7 +21,7 @@ from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import World
 from ppl_cf.structure import finite
 from ppl_cf.structure.density import log_density, position
-from ppl_cf.structure.program import Arrays, Tensors, blame_model
+from ppl_cf.structure.program import Arrays, Tensors, blame_model, is_all_finite, only_where
 from ppl_cf.structure.quantiles import quantiles
 from ppl_cf.structure.reader import Site
 from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
@@ -205,7 +204,7 @@ class Mechanisms:
         if not site.parents:
             return value
         valid = has_valid_parameters(fn)
-        return torch.where(valid.reshape(valid.shape + (1,) * site.event_dim), value, torch.nan)
+        return only_where(valid.reshape(valid.shape + (1,) * site.event_dim), value, torch.nan)
 
     def abduct(self, site: Site, statement: Statement, probs: torch.Tensor | None, fixed: torch.Tensor) -> torch.Tensor:
         """Noise that would have given the fixed value."""
@@ -221,6 +220,8 @@ class Mechanisms:
                 f"The noise of {site.name!r} cannot be recovered from its value. "
                 "Write the site as a function of its parents and a noise site."
             )
+        if is_all_finite(fixed):
+            return noise
         return torch.where(fixed.isnan().reshape(fixed.shape + (1,) * (spare.dim() - fixed.dim())), spare, noise)
 
     def setting(self, site: Site, statement: Statement, probs: torch.Tensor | None) -> torch.Tensor:
@@ -248,7 +249,7 @@ class Mechanisms:
     def finish(self) -> Tensors:
         zeros = torch.zeros(self.problem.units, dtype=torch.float64)
         total = sum((score.sum(1) if score.shape[1] > 1 else score[:, 0] for score in self.scores.values()), zeros)
-        if debug_unwrap(total).sum().isfinite():  # in the whole batch, nothing is ruled out and nothing is broken
+        if is_all_finite(total):  # nothing is ruled out and nothing is broken
             return self.record | {"log_weight": total, "violation": zeros, "culprit": torch.tensor(0)}
         scores = torch.cat([zeros[:, None], *self.scores.values()], dim=1)
         ruled_out = scores == -torch.inf

@@ -3,6 +3,7 @@
 import torch
 
 from ppl_cf.structure import finite
+from ppl_cf.structure.program import is_all_finite, only_where
 from ppl_cf.structure.reader import Site
 from ppl_cf.structure.statements import Statement, has_valid_parameters
 
@@ -18,15 +19,15 @@ def position(site: Site, value: torch.Tensor) -> torch.Tensor:
 def log_density(statement: Statement, site: Site) -> torch.Tensor:
     """By element: 0 where no value is fixed, -inf outside the support, NaN for invalid parameters."""
     fn, value = statement.fn, statement.fixed.expand(site.shape)
-    unfixed = value.isnan().reshape(*site.batch_shape, -1).all(-1)
     if site.categories:
         density = finite.at(finite.probabilities(fn, site.categories), position(site, value)).log()
     else:
-        inside = fn.support.check(value)
-        density = fn.log_prob(
-            value.to(site.example.dtype if site.example.is_floating_point() else torch.get_default_dtype())
-        )
-        density = torch.where(inside, density.double(), -torch.inf)
-    density = torch.where(unfixed, 0.0, torch.where(has_valid_parameters(fn), density, torch.nan))
-    scale = torch.as_tensor(statement.message["scale"])
+        dtype = site.example.dtype if site.example.is_floating_point() else torch.get_default_dtype()
+        density = only_where(fn.support.check(value), fn.log_prob(value.to(dtype)).double(), -torch.inf)
+    density = only_where(has_valid_parameters(fn), density, torch.nan)
+    if not is_all_finite(value):
+        density = torch.where(value.isnan().reshape(*site.batch_shape, -1).all(-1), 0.0, density)
+    if isinstance(scale := statement.message["scale"], float):
+        return density if scale == 1 else density * scale
+    scale = torch.as_tensor(scale)
     return density * scale.reshape(scale.shape + (1,) * (statement.message["fn"].event_dim - site.event_dim))

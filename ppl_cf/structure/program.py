@@ -1,5 +1,6 @@
 """The user's model with its arguments, run for one unit or for a batch of them."""
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from pyro import get_param_store
 from pyro.poutine import substitute
+from torch.func import debug_unwrap
 
 from ppl_cf.errors import Error, ModelError
 
@@ -71,6 +73,16 @@ def run_as_batch(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int,
     if len(parts) == 1:
         return {key: tensor.numpy() for key, tensor in parts[0].items()}
     return {key: torch.cat([part[key] for part in parts]).numpy() for key in parts[0]}
+
+
+def is_all_finite(values: torch.Tensor) -> bool:
+    """Whether every unit's values are finite. A look at the whole batch, to skip work that would change nothing."""
+    return math.isfinite(debug_unwrap(values).sum())
+
+
+def only_where(keep: torch.Tensor, values: torch.Tensor, fill: float) -> torch.Tensor:
+    """`torch.where`, skipped if it would keep every value of every unit."""
+    return values if debug_unwrap(keep).numpy().all() else torch.where(keep, values, fill)
 
 
 def run_one_by_one(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int) -> Arrays:

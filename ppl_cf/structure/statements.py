@@ -8,10 +8,12 @@ import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
+from torch.func import debug_unwrap
 
 from ppl_cf.errors import ModelError
 
 Kind = Literal["random", "deterministic", "factor"]
+_TRUE = torch.tensor(True)
 _WRAPPERS = (dist.MaskedDistribution, torch.distributions.Independent, ExpandedDistribution)
 
 
@@ -87,7 +89,7 @@ class Intercept(Messenger):
 
 def has_valid_parameters(fn: Any) -> torch.Tensor:
     """Whether the parameters that the distribution was given meet their constraints, by element."""
-    valid = torch.tensor(True)
+    valid = _TRUE
     for name, constraint in getattr(fn, "arg_constraints", {}).items():
         given = vars(fn).get(name)
         # Checks on matrices need Python's `if`, and a bad matrix fails its factorisation anyway.
@@ -96,6 +98,7 @@ def has_valid_parameters(fn: Any) -> torch.Tensor:
             and not torch.distributions.constraints.is_dependent(constraint)
             and constraint.event_dim < 2
         ):
-            valid = valid & constraint.check(given)
+            meets = constraint.check(given)
+            valid = valid if debug_unwrap(meets).numpy().all() else valid & meets
     base = getattr(fn, "base_dist", None)
     return valid if base is None or base.batch_shape != fn.batch_shape else valid & has_valid_parameters(base)
