@@ -14,17 +14,17 @@ from pgmpy.readwrite import BIFReader
 
 import ppl_cf as cf
 
-QUERIES = 10
+QUERIES = 30
 
 
 def questions(scm, rng):
-    """Evidence on a tenth of the variables, an action on a cause, and one of its descendants as the target."""
+    """Evidence on 30% of the variables, and an action on a random ancestor of a random target."""
     graph = scm.graph
-    causes = [name for name in graph if graph.out_degree(name)]
+    effects = [name for name in graph if graph.in_degree(name)]
     for _, row in scm.sample(QUERIES, seed=0).iterrows():
-        cause = str(rng.choice(causes))
-        target = str(rng.choice(sorted(nx.descendants(graph, cause))))
-        seen = rng.choice([name for name in graph if name != target], max(len(graph) // 10, 2), replace=False)
+        target = str(rng.choice(effects))
+        cause = str(rng.choice(sorted(nx.ancestors(graph, target))))
+        seen = rng.choice([name for name in graph if name != target], round(0.3 * len(graph)), replace=False)
         others = [state for state in scm.model.states[cause] if state != row[cause]]
         yield target, {cause: str(rng.choice(others))}, row[seen].to_dict()
 

@@ -187,6 +187,7 @@ class SCM(Report):
         methods: Sequence[str] | None = None,
         num_samples: int | Sequence[int] = (1_000, 10_000),
         seed: int | None = None,
+        progress_bar: bool = True,
     ) -> Comparison:
         """Answer a question by several methods and numbers of draws, and measure each against the exact answer.
 
@@ -203,9 +204,7 @@ class SCM(Report):
         counts = [num_samples] if isinstance(num_samples, numbers.Number) else list(num_samples)  # type: ignore[arg-type]
         names = METHODS[1:] if methods is None else [methods] if isinstance(methods, str) else methods
         requests = [_request(session, method, count, seed) for method in names for count in counts]  # type: ignore[arg-type]
-        return reports.compare(
-            session, session.question(target, do, given), requests, only_those_that_apply=methods is None
-        )
+        return reports.compare(session, session.question(target, do, given), requests, methods is None, progress_bar)
 
     def plan(self, target: str | Query, *, do: Do = None, given: Given = None) -> QueryPlan:
         """What an exact answer would cost, without computing it. Raises if there is no affordable one.

@@ -13,6 +13,7 @@ import torch
 from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, UndeterminedError, listing, suggestion
 from ppl_cf.inference.estimate import Estimate, weighted_sum
 from ppl_cf.inference.hidden_noise import Noise, check_noise
+from ppl_cf.inference.joint import with_variables
 from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.methods import Request, estimate
 from ppl_cf.inference.worlds import fit_shape
@@ -159,7 +160,7 @@ class Session:
             self.structure.draws,
             self.chains,
             partial(self._factual, question, request),
-            partial(self._joint, question, request),
+            partial(self._joint, question, request, result.method),
         )
         return Answer(question, result, row_of, background, refusal)
 
@@ -177,9 +178,15 @@ class Session:
             replace(question, target=target, target_text=show(target)), replace(request, method="auto", also=())
         )
 
-    def _joint(self, question: Question, request: Request) -> Estimate:
+    def _joint(self, question: Question, request: Request, method: str) -> Estimate:
         self._check_current()
-        return self.estimate(question, replace(request, method="auto", avoid_twin=True))[0]
+        if method != "twin" or not request.also:
+            return self.estimate(question, replace(request, method="auto", avoid_twin=True))[0]
+        exactly = replace(request, method="twin", also=())
+        wanted = list(dict.fromkeys((*request.also, *all_variables(question.target))))
+        return with_variables(
+            question.target, wanted, lambda term: self.estimate(replace(question, target=term), exactly)[0]
+        )
 
     def _domain(self, target: Term) -> list[float]:
         """The values that the target's table of probabilities always lists."""

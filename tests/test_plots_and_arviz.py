@@ -108,3 +108,17 @@ def test_export_with_posterior_draws():
     assert answer.diagnostics["r_hat"] == pytest.approx(float(az.rhat(data, method="split")["Y"]), abs=1e-3)
     assert "credible" in render(answer.plot())
     assert "R-hat" in render(answer.plot_diagnostics())
+
+
+def test_exact_draws_keep_the_worlds_together_in_a_story_too_long_to_sample():
+    def chain():
+        state = 0.0
+        for at in range(300):
+            state = pyro.deterministic(f"X{at}", (state + pyro.sample(f"U{at}", dist.Bernoulli(0.1))) % 2)
+
+    evidence = {f"X{at}": at % 4 // 2 for at in range(0, 296, 2)}
+    draws = cf.SCM(chain).query("X299(X297=1)", given=evidence).to_arviz().posterior
+    other, factual = (draws[name].to_numpy() for name in ("X299(X297=1)", "X299"))
+    # The two agree exactly when X297 was 1 anyway: when it kept the 1 seen at X294.
+    assert (other == factual).mean() == pytest.approx((1 + 0.8**3) / 2, abs=2e-3)
+    assert other.mean() == pytest.approx((1 + 0.8**2) / 2, abs=2e-3)

@@ -81,9 +81,11 @@ class Estimate:
         if self.chains:
             return arrays, self.chains
         # No more draws than the weights are worth, lest they claim a precision that they lack.
-        count = 4 * int(
-            min(np.nanmin(self.per_group.get("ess", np.inf), initial=4000), max(2**24 / self.mean.size, 100)) // 4 or 1
-        )
+        worth = np.nanmin(self.per_group.get("ess", np.inf), initial=4000)
+        room = max(2**24 / self.mean.size, 100 if self.values.shape[1] > 1 else 4)
+        count = 4 * int(min(worth, room) // 4 or 1)
+        if self.values.shape[1] == 1:
+            return {name: values.repeat(count, axis=1) for name, values in arrays.items()}, 4
         rng = np.random.default_rng(0)
         levels = rng.permutation((np.arange(count) + 0.5) / count)
         below = np.moveaxis(self.weights.cumsum(axis=1), 1, -1)

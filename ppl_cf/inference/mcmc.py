@@ -12,6 +12,7 @@ from ppl_cf.inference.noise_space import NoiseSpace, with_error
 from ppl_cf.inference.population import ISLANDS, Population, posterior_population
 
 MAX_MOVES = 1200
+_OUT_OF_MOVES = "the model is too large for the chains to reach the evidence in a few minutes"
 
 
 def mcmc(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
@@ -29,7 +30,8 @@ def mcmc(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate
                 population.move(adapt=True)
         estimate, points = _sample(population, chains, length, thinning, least_ess)
         thinning *= 3
-        if not estimate.failures or not population.arrived.all() or thinning * min(length, 16) > most_moves:
+        too_long = thinning * min(length, 16) > min(most_moves, population.moves_left)
+        if not estimate.failures or not population.arrived.all() or too_long:
             return estimate
 
 
@@ -63,7 +65,7 @@ def _sample(
     arrived = space.by_group(population.arrived).min(axis=(1, 2))
     for group in range(groups):
         if not arrived[group]:
-            failures[group] = NO_DRAW_FITS
+            failures[group] = NO_DRAW_FITS if population.moves_left > 0 else _OUT_OF_MOVES
         elif r_hat[group] > max(1.01, 1 + 20 / mixing[group]):
             failures[group] = f"the chains disagree (R-hat is {r_hat[group]:.3f}, above 1.01)"
         elif mixing[group] < chains * min(8, length / 3) * (1 - 2 / np.sqrt(chains)) or ess[group] < least_ess:

@@ -18,6 +18,7 @@ from ppl_cf.inference.normal_fit import NormalFit
 
 ISLANDS = 4  # chains are resampled only within their island, so that islands can be compared
 _MAX_STAGES = 200
+_MAX_SITE_MOVES = 500_000  # some minutes
 
 
 class Population:
@@ -40,6 +41,7 @@ class Population:
         self.log_steps = np.zeros((5, space.cases, 1, 1))
         # In many dimensions the chains are too few to show the posterior's shape, but its curvature does.
         self.is_wide = 24 <= space.dimension <= math.sqrt(64 * chains) and has_affordable_curvature(space)
+        self.moves_left = _MAX_SITE_MOVES // len(space.problem.sites)
         self.turns = cycle((4, 0, 4, 1, 4, 2, 4, 3) if self.is_wide else (0, 1, 0, 2, 3))
         self.fit()
 
@@ -56,7 +58,7 @@ class Population:
         """Tighten the target in stages that each keep a fair share of the chains."""
         stalls = np.zeros_like(self.slack)
         for _ in range(_MAX_STAGES):
-            if (self.arrived | (stalls[:, 0] >= 6)).all():
+            if (self.arrived | (stalls[:, 0] >= 6)).all() or self.moves_left <= 0:
                 return
             slack = np.quantile(self.violation, 0.25, axis=1, keepdims=True, method="lower")
             closer = np.where(self.violation < self.slack, self.violation, -1).max(axis=1, keepdims=True)
@@ -116,7 +118,7 @@ class Population:
 
     def move(self, adapt: bool = False) -> None:
         """One Metropolis-Hastings step for every chain. The kinds of proposal take turns."""
-        kind = next(self.turns)
+        kind, self.moves_left = next(self.turns), self.moves_left - 1
         steps = np.exp(self.log_steps[kind] + 0.6 * self.rng.standard_normal((*self.violation.shape, 1)))
         proposals = (
             self._about_the_fit,
@@ -183,7 +185,7 @@ def posterior_population(space: NoiseSpace, chains: int, bar: tqdm) -> Populatio
     for width in (1.0, 3.0):
         population = Population(space, chains, bar, width)
         population.anneal()
-        if population.arrived.all():
+        if population.arrived.all() or population.moves_left <= 0:
             break
     return population
 

@@ -9,12 +9,13 @@ from ppl_cf.errors import ConvergenceError, ModelError, QueryError, TooLargeErro
 from ppl_cf.inference.methods import EXACT, Request
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import variables
+from ppl_cf.progress import progress
 from ppl_cf.results.comparison import Comparison, Trial
 from ppl_cf.session import Session
 
 
 def compare(
-    session: Session, question: Question, requests: Sequence[Request], only_those_that_apply: bool
+    session: Session, question: Question, requests: Sequence[Request], only_those_that_apply: bool, progress_bar: bool
 ) -> Comparison:
     """Run each request once; an exact method only once in all."""
     if question.index is not None or any(
@@ -34,6 +35,7 @@ def compare(
     distinct = {
         (request.method, None if request.method in EXACT else request.num_samples): request for request in requests
     }
+    bar = progress(len(distinct), "comparing", progress_bar)
     for at, ((method, count), request) in enumerate(distinct.items()):
         start, answer = time.perf_counter(), None
         try:
@@ -44,6 +46,8 @@ def compare(
         redundant = method in EXACT and (answer is None or answer.method != method)
         if not (only_those_that_apply and redundant):
             trials.append(Trial(method, count, answer, time.perf_counter() - start, problem))
+        bar.update()
+    bar.close()
 
     trusted = [trial.answer for trial in trials if trial.answer is not None and not trial.problem]
     if exact is None and not trusted:
