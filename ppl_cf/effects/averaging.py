@@ -7,7 +7,7 @@ from ppl_cf.effects.representation import Surface
 from ppl_cf.effects.search import Rows, Search
 
 DRAWS_PER_STATE, STATES_PER_STRETCH = 16, 6
-WIDENING = 0.2
+WIDENING, KERNEL_WIDENING = 0.15, 0.35
 
 
 def average(
@@ -41,7 +41,7 @@ def standard_draws(count: int, draws: int, rng: np.random.Generator) -> np.ndarr
 
 def _stretch(search: Search, states: int, goes_on: bool, bar: tqdm) -> tuple[Surface, np.ndarray]:
     """Draws from some states of the chain on one Gram matrix."""
-    sampler, draws, noise = search.sampler(), [], []
+    sampler, draws, noise, widening = search.sampler(), [], [], []
     for state in range(-1 - states // 6, states):
         sampler.sweep_terms(2, spare=6)
         layer = search.settle(sampler, share=1.0 if len(search.rows.y) < 2000 else 0.5)
@@ -49,14 +49,20 @@ def _stretch(search: Search, states: int, goes_on: bool, bar: tqdm) -> tuple[Sur
             # Draws come in opposite pairs, so that their mean is the exact one.
             deviations = layer.by_arm(layer.deviations(DRAWS_PER_STATE // 2, search.rng))
             draws += [search.weights_of(layer)[..., None] + sign * deviations for sign in (1, -1)]
-            noise.append(np.sqrt(search.state.noise))
+            noise += [
+                sampler.draw_noise(layer, DRAWS_PER_STATE)
+                if search.likelihood.has_noise
+                else np.ones((len(deviations), DRAWS_PER_STATE))
+            ]
+            learned_metric = any(name in ("kernel 0", "kernel 1") for name, _ in search.state.on)
+            widening.append(KERNEL_WIDENING if learned_metric else WIDENING)
         bar.update()
     weights, constant = np.concatenate(draws, axis=2), search.representation.tilt_count
 
     # The metrics and the candidates were chosen on these same rows, which the draws do not reflect. So widen
     # how each draw varies between rows; its average over them hardly depends on those choices.
     sums = sampler.gram.xx[:, constant].sum(0)
-    extra = WIDENING * (weights - weights.mean(2, keepdims=True))
+    extra = np.repeat(widening, DRAWS_PER_STATE) * (weights - weights.mean(2, keepdims=True))
     extra[:, constant] -= sums / sums[constant] @ extra
     weights += extra
     if search.likelihood.has_noise:
@@ -64,7 +70,7 @@ def _stretch(search: Search, states: int, goes_on: bool, bar: tqdm) -> tuple[Sur
     surface = Surface(search.representation, weights).pruned()
     if goes_on:
         search.adopt(sampler, layer)
-    return surface, np.repeat(noise, DRAWS_PER_STATE, axis=0).T
+    return surface, np.sqrt(np.hstack(noise))
 
 
 def _cut_means(search: Search, draws: int) -> np.ndarray:

@@ -329,7 +329,7 @@ class BalancingNet(_Balancing):
         units: int = 25,
         alpha: float = 1.0,
         gamma: float = 0.0,
-        steps: int = 1000,
+        steps: int = 2000,
         seed: int | None = None,
         progress_bar: bool = True,
     ):

@@ -1,6 +1,7 @@
 """Read one column as people type it: stray spaces, mixed case, numbers as text, many words for missing."""
 
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d([ t].*)?")
 
 def label(value: Any) -> str:
     """What two spellings of one value have in common: True, 1.0 and " 1" all give "1"."""
-    text = " ".join(str(value).split()).casefold()
+    text = " ".join(unicodedata.normalize("NFC", str(value)).split()).casefold()
     text = {"true": "1", "false": "0"}.get(text, text)
     return re.sub(r"^(-?\d+)\.0*$", r"\1", text)
 
@@ -39,8 +40,8 @@ def labels(column: pd.Series, name: str) -> tuple[np.ndarray, dict[str, Any]]:
 
 
 def holds_dates(column: pd.Series) -> bool:
-    """Whether `numbers` gives days since 1970 for this column."""
-    return any(_DATE.fullmatch(label(value)) for value in column.dropna().head(20))
+    """Whether `numbers` gives days since 1970 for this column, which has no gaps."""
+    return any(_DATE.fullmatch(label(value)) for value in column.head(20))
 
 
 def numbers(column: pd.Series, name: str, required: bool = False) -> np.ndarray | None:

@@ -61,6 +61,9 @@ class Numeric:
         values = cells.numbers(column, self.name, required=True)
         assert values is not None
         gaps = np.isnan(values)
+        if not gaps.all() and cells.holds_dates(column[~gaps]) != self.dates:
+            was, now = ("dates", "numbers") if self.dates else ("numbers", "dates")
+            raise DataError(f"Column {self.name!r} holds {now}, but held {was} in training. Convert it to {was}.")
         scaled = (self._drawn_in(np.where(gaps, self.median, values)) - self.centre) / self.spread
         held = np.clip(scaled, self.limits[0] - _MARGIN, self.limits[1] + _MARGIN)
         novelty = np.tanh(np.abs(scaled - held))
@@ -175,7 +178,7 @@ def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical |
                     f"Column {name!r} numbers the rows, so it looks like an identifier. Drop it; or, if it is a "
                     "real measurement, list it with the others in covariates=."
                 )
-        return replace(Numeric.of(name, values), dates=cells.holds_dates(column))
+        return replace(Numeric.of(name, values), dates=cells.holds_dates(column[~np.isnan(values)]))
     codes, spellings = cells.labels(column, name)
     if np.ptp(codes) == 0:
         return "constant"

@@ -162,8 +162,9 @@ def _learn(learner: Learner, search: Search, rates: tuple[float, ...], bar: tqdm
         [search.fixed(), Columns(first + np.arange(len(held)), heads, term_scales(search.state.noise)[sizes])]
     )
     x, features = (torch.tensor(values, dtype=torch.float32) for values in (search.x, np.concatenate(given)))
-    batch_size = int(np.clip(inputs.shape[1] / 8, 1000, 4000))
-    return learner.learn(Batch(x, features, search.rows.arm, *search.working()[:2]), columns, batch_size, rates, bar)
+    target, weight, offset = search.working()
+    offset -= np.log(weight / search.precision).sum() / 2
+    return learner.learn(Batch(x, features, search.rows.arm, target, weight), columns, offset, rates, bar)
 
 
 def _switch_on_learned(search: Search) -> None:
@@ -173,6 +174,7 @@ def _switch_on_learned(search: Search) -> None:
         if block.family.startswith(("direction", "kernel 0", "kernel 1")):
             heads = {"kernel 0": [SHARED], "kernel 1": range(1, arms + 1)}.get(name, range(arms + 1))
             search.state.on |= {(name, head): (len(block.profiles) // 2, 0.2) for head in heads}
-    for _ in range(3):
+    sampler.sweep_blocks(move=False)  # no head is free to move to yet
+    for _ in range(2):
         layer = search.settle(sampler)
     search.adopt(sampler, layer)

@@ -75,17 +75,26 @@ class Layer:
     def __init__(self, gram: Gram, loadings: np.ndarray, noise: np.ndarray, columns: Columns):
         self.gram, self.loadings, self.noise, self.columns = gram, loadings, noise, columns
         self.load = loadings[columns.head].T
-        # Each weight's products with every feature, as (arms, weights, features).
-        self.cross = gram.xx[:, columns.feature] * (self.load / noise[:, None])[..., None]
-        self.information = np.einsum("aij,aj->ij", self.cross[:, :, columns.feature], self.load)
+        self.information = np.zeros((len(columns.feature),) * 2)
+        for xx, load in zip(gram.xx, self.load / np.sqrt(noise)[:, None], strict=True):
+            part = xx.take(columns.feature, 0).take(columns.feature, 1)
+            part *= load
+            part *= load[:, None]
+            self.information += part
         self.shift = (gram.xy[:, columns.feature] * self.load / noise[:, None]).sum(0)
         self.rescale(columns.scale)
 
     def rescale(self, scale: np.ndarray) -> None:
         """Change the prior standard deviations, in place."""
         self.columns = self.columns._replace(scale=scale)
-        self.root = cholesky(self.information + np.diag(scale**-2.0), lower=True, check_finite=False)
+        precision = self.information.copy()
+        precision.flat[:: len(scale) + 1] += scale**-2.0
+        self.root = cholesky(precision.T, lower=True, overwrite_a=True, check_finite=False)
         self.mean = cho_solve((self.root, True), self.shift, check_finite=False)
+
+    def cross(self, features: slice) -> np.ndarray:
+        """Each weight's products with some features, as (arms, weights, features)."""
+        return self.gram.xx[:, self.columns.feature, features] * (self.load / self.noise[:, None])[..., None]
 
     def whiten(self, values: np.ndarray) -> np.ndarray:
         """Multiply by the inverse root of the precision."""

@@ -70,6 +70,8 @@ class Grower:
         if len(knots) > 3:
             shapes = (terms.RISE, terms.FALL, terms.BUMP)
             atoms += [Factor(column, shape, knot) for shape in shapes for knot in at(0.2, 0.5, 0.8)]
+            if knots[-1] > -2 * knots[0]:  # a long upper tail, as of incomes and counts
+                atoms.append(Factor(column, terms.LOG, float(knots[0])))
         return atoms
 
     def _matching(self, kept: list[Product], residual: np.ndarray, weight: np.ndarray, size: int) -> list[Product]:

@@ -12,6 +12,7 @@ from ppl_cf.effects.terms import Product
 
 WAVES = 18
 CHUNK = 2048
+BUMPS = np.linspace(-2.2, 2.2, 5)
 SLOPE_GRID = np.linspace(-10, 10, 801)
 
 
@@ -27,6 +28,23 @@ class Kernel:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         arrays = self.centres, x[self.columns], self.relevance
         return self.whitener @ smooth.kernel(*map(torch.tensor, arrays)).numpy()
+
+    def __len__(self) -> int:
+        return len(self.whitener)
+
+
+@dataclass
+class Additive:
+    """A row of bumps along each of some covariates: with Gaussian weights, a sum of one-dimensional processes."""
+
+    columns: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        bumps = np.exp(-((x[self.columns, None].clip(-3, 3) - BUMPS[:, None]) ** 2) / 1.4)
+        return bumps.reshape(len(self), x.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.columns) * len(BUMPS)
 
 
 @dataclass
@@ -66,7 +84,7 @@ class Representation:
     linear: np.ndarray
     extra: int = 0
     curves: list[Curve] = field(default_factory=list)
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[Kernel | Additive] = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
 
     @property
@@ -82,7 +100,7 @@ class Representation:
         """Drop the parts that have no feature in the mask `used`, and say which features are left."""
         tilts = [len(curve.tilted) for curve in self.curves]
         sizes = [*tilts, 1 + self.extra, len(self.linear), *[3 + WAVES] * len(self.curves)]
-        sizes += [len(kernel.whitener) for kernel in self.kernels]
+        sizes += [len(kernel) for kernel in self.kernels]
         *parts, products = np.split(used, np.cumsum(sizes))
         needed = iter([bool(part.any()) for part in parts])
         tilted, _, linear = [next(needed) for _ in tilts], next(needed), next(needed)

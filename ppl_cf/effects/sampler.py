@@ -4,13 +4,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_softmax
 
 from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer
 from ppl_cf.effects.selection import Pool, Slots, Term, term_scales
 
 AMPLITUDES = np.geomspace(0.01, 5, 14)
+_LOG_FAINT = log_softmax(-(np.log(AMPLITUDES / 0.15) ** 2) / 3)  # the prior on the amplitude of an expected block
 # Prior scales for a direction's entries, and pseudo-counts of each: a direction may be sparse or dense.
 TILT_SCALES, _TILT_COUNTS = np.array([0.002, 0.06, 0.14, 0.3, 0.7]), np.array([1.5, 0.3, 0.3, 0.5, 0.5])
+# Most blocks stay off, and weighing them is most of a sweep. So one with such log odds is seldom weighed again.
+_HOPELESS, _SECOND_LOOK = -8.0, 0.15
 
 
 class Block(NamedTuple):
@@ -19,7 +23,9 @@ class Block(NamedTuple):
     `profiles` lists the choices of relative prior scales, as (choices, features). `cost` is minus the log
     prior odds of being on. Blocks of one `family` rest on the same learned parameters, whose `price` in nats
     is paid once; without it, features that were fitted to noise would look like a discovery. A steep
-    curve stays out of the contrast head, where it would bend one arm to mirror the other.
+    curve stays out of the contrast head, where it would bend one arm to mirror the other. A block that
+    is `expected` in the effect has even odds there while nothing else is: few effects are exactly constant, and
+    intervals must allow for variation too faint to prove.
     """
 
     name: str
@@ -29,6 +35,7 @@ class Block(NamedTuple):
     family: str = ""
     price: float = 0.0
     in_contrast: bool = True
+    expected: bool = False
 
 
 @dataclass
@@ -60,6 +67,7 @@ class Sampler:
         self.gram, self.loadings, self.fixed, self.pool = gram, loadings, fixed, pool
         self.blocks = {block.name: block for block in blocks}
         self.state, self.rng, self.thinness = state, rng, gram.thinness(loadings)
+        self.hopeless: set[tuple[str, int]] = set()
         state.on = {key: choice for key, choice in state.on.items() if key[0] in self.blocks}
 
     def layer(self, with_terms: bool = True) -> Layer:
@@ -92,9 +100,10 @@ class Sampler:
                 slots.sweep(self.rng)
             self.state.terms = slots.terms()
 
-    def sweep_blocks(self, share: float = 1.0) -> Layer:
+    def sweep_blocks(self, share: float = 1.0, move: bool = True) -> Layer:
         """Resample the amplitude, zero included, of a random `share` of the blocks in every head."""
-        self._move_blocks(share)
+        if move:
+            self._move_blocks(share)
         layer, on = self.layer(), self.state.on
         first = sum(map(len, self.state.tilts)) + len(self.fixed.feature)
         keys = [(name, head) for name, block in self.blocks.items() for head in self._heads(block)]
@@ -102,6 +111,8 @@ class Sampler:
             key = keys[index]
             block, before = self.blocks[key[0]], on.get(key)
             if before is None:
+                if key in self.hopeless and self.rng.random() > _SECOND_LOOK:
+                    continue
                 after = self._choose(block, key, *self._evidence_if_off(layer, block, key[1]))
             else:
                 earlier = list(on)[: list(on).index(key)]
@@ -142,17 +153,17 @@ class Sampler:
                 mean -= step * mean[j]
                 covariance -= np.outer(step, through)
 
-    def sweep_noise(self, layer: Layer) -> None:
-        """Resample each arm's noise variance, under a weak pull towards the pooled one."""
+    def draw_noise(self, layer: Layer, count: int) -> np.ndarray:
+        """Each arm's noise variance, as (arms, count), under a weak pull towards the pooled one."""
         rows = self.gram.rows
         error = self.gram.squared_error(layer.by_arm(layer.mean + layer.deviations(1, self.rng)[:, 0]))
-        noise = (error + 6 * error.sum() / rows.sum()) / self.rng.chisquare(rows + 6)
-        self.state.noise = np.maximum(noise, max(1e-6, 1e-9 * rows.sum()))  # keeps Cholesky factors sound
+        noise = (error + 6 * error.sum() / rows.sum()) / self.rng.chisquare(rows + 6, (count, len(rows)))
+        return np.maximum(noise.T, max(1e-6, 1e-9 * rows.sum()))  # keeps Cholesky factors sound
 
     def _evidence_if_off(self, layer: Layer, block: Block, head: int) -> tuple[np.ndarray, np.ndarray]:
         """The information and shift that the data give a block's weights, with the rest integrated out."""
         load, span = self.loadings[head], slice(block.features[0], block.features[-1] + 1)
-        cross = np.einsum("a,aij->ij", load, layer.cross[:, :, span])
+        cross = np.einsum("a,aij->ij", load, layer.cross(span))
         known = layer.whiten(cross)
         own = np.einsum("a,aij->ij", load**2 / layer.noise, self.gram.xx[:, span, span])
         return own - known.T @ known, (load / layer.noise) @ self.gram.xy[:, span] - layer.mean @ cross
@@ -184,6 +195,7 @@ class Sampler:
         log_odds = self._log_odds(block, key[1], information, shift)
         if not any(self.blocks[other[0]].family == block.family for other in self.state.on if other != key):
             log_odds -= block.price
+        (self.hopeless.add if log_odds.max() < _HOPELESS else self.hopeless.discard)(key)
         choice = int((np.append(log_odds, 0) + self.rng.gumbel(size=log_odds.size + 1)).argmax())
         profile, amplitude = divmod(choice, len(AMPLITUDES))
         return (profile, float(AMPLITUDES[amplitude])) if choice < log_odds.size else None
@@ -196,10 +208,20 @@ class Sampler:
         variance = AMPLITUDES[:, None] ** 2
         growth = 1 + variance * np.maximum(strength, 0)[:, None, :]
         log_evidence = (variance * match / growth - np.log(growth)).sum(2) / 2
-        return log_evidence - np.log(log_evidence.size) - self._cost(block, head)
+        log_prior = _LOG_FAINT if self._is_expected(block, head) else -np.log(len(AMPLITUDES))
+        return log_evidence + log_prior - np.log(len(profiles)) - self._cost(block, head)
+
+    def _is_expected(self, block: Block, head: int) -> bool:
+        """Whether the block would be the effect's only variation: in the contrast head, or without one in an arm's."""
+        if not block.expected or head == SHARED or self.loadings[head].min() > self.loadings.min():
+            return False
+        others = [other for name, other in self.state.on if not self.blocks[name].expected]
+        return all(other == SHARED for other in others + [term.head for term in self.state.terms])
 
     def _cost(self, block: Block, head: int) -> float:
         """The arms' heads split one share of the prior."""
+        if self._is_expected(block, head):
+            return 0.0
         thin = self.thinness[head, block.features[0]] if len(block.features) <= 2 else 0.0
         return block.cost + thin + (np.log(len(self.loadings) - 1) if head else 0.0)
 

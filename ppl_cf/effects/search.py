@@ -12,13 +12,23 @@ from ppl_cf.effects import smooth
 from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer, head_loadings
 from ppl_cf.effects.growth import Grower
 from ppl_cf.effects.likelihood import Likelihood, Working
-from ppl_cf.effects.representation import SLOPE_GRID, WAVES, Curve, Kernel, Representation, Surface, chunks
+from ppl_cf.effects.representation import (
+    BUMPS,
+    SLOPE_GRID,
+    WAVES,
+    Additive,
+    Curve,
+    Kernel,
+    Representation,
+    Surface,
+    chunks,
+)
 from ppl_cf.effects.sampler import TILT_SCALES, Block, Sampler, State
 from ppl_cf.effects.selection import Pool
 from ppl_cf.effects.terms import STEPS
 from ppl_cf.effects.variational import Learned
 
-MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_CENTRES = 128, 100, 6, (130, 70, 60)
+MAX_LINEAR, MAX_TILTS, MAX_AXES, MAX_ADDITIVE, MAX_CENTRES = 128, 100, 6, 20, (130, 100, 60)
 # Minus the log prior odds that a block is in the model.
 _LINE_COST, _BEND_COST, _WAVES_COST, _DIFFUSE_COST = 0.5, 1.0, 2.5, 2.0
 _LENGTHS = torch.tensor([0.4, 0.8, 1.6], dtype=torch.float64)
@@ -48,9 +58,12 @@ class Search:
         self.x = rows.inputs[: len(rows.inputs) - extra]
         self.loadings = head_loadings(int(rows.arm[-1]) + 1)
         self.grower = Grower(self.x, rows.arm, self.loadings, rng)
-        components = np.linalg.eigh(self.x @ self.x.T)[1][:, -MAX_LINEAR:].T
+        components = np.eye(len(self.x))
+        if len(components) > MAX_LINEAR:
+            components = np.linalg.eigh(self.x @ self.x.T)[1][:, -MAX_LINEAR:].T
         self.representation = Representation(components, extra)
         self.learned: Learned | None = None
+        self.emphases = np.full((1, len(self.x)), 1 / len(self.x))  # ways to share a variance among the covariates
         self.curve_names: list[str] = []
         self.kernel_prices: dict[str, float] = {}
         self.state = State(np.ones(self.loadings.shape[1]))
@@ -116,7 +129,7 @@ class Search:
         sampler.sweep_tilts()
         layer = sampler.sweep_blocks(share)
         if self.likelihood.has_noise:
-            sampler.sweep_noise(layer)
+            self.state.noise = sampler.draw_noise(layer, 1)[:, 0]
         return layer
 
     def weights_of(self, layer: Layer) -> np.ndarray:
@@ -159,6 +172,7 @@ class Search:
         the many weak patterns that are each too faint to pay their own price.
         """
         self.learned = learned
+        self.emphases = np.array([self.emphases[0], influence / influence.sum()])
         directions = np.vstack([learned.directions, np.eye(len(self.x))[axes]])
         rates = [*learned.rates, *[0.0] * len(axes)]
         curves = [
@@ -170,16 +184,17 @@ class Search:
         prices = [*learned.kernel_prices, 0.0]
         useful = [k for k, metric in enumerate(metrics) if metric.max() > 0.12 or prices[k] > 3 or k == 2]
         self.kernel_prices = {f"kernel {k}": prices[k] for k in useful}
-        kernels = [self._kernel(metrics[k], MAX_CENTRES[k]) for k in useful]
+        kernels: list[Kernel | Additive] = [self._kernel(metrics[k], MAX_CENTRES[k]) for k in useful]
+        graded = [column for column in np.argsort(-influence) if len(self.grower.knots[column]) > 8]
+        if len(graded) > 2:
+            self.kernel_prices["additive"] = 0.0
+            kernels.append(Additive(np.array(graded[:MAX_ADDITIVE])))
         self.representation = replace(self.representation, curves=curves, kernels=kernels)
 
     def borrow_smooth(self, other: "Search") -> None:
         """Take another chain's smooth features."""
-        self.learned, self.curve_names, self.kernel_prices = (
-            other.learned,
-            other.curve_names,
-            other.kernel_prices,
-        )
+        self.learned, self.emphases = other.learned, other.emphases
+        self.curve_names, self.kernel_prices = other.curve_names, other.kernel_prices
         self.representation = replace(other.representation, products=self.representation.products)
 
     def influence(self) -> np.ndarray:
@@ -259,13 +274,15 @@ class Search:
             nonlocal start
             features = start + np.arange(profiles.shape[1])
             curved = name.startswith("direction") and not name.endswith("line")
-            blocks.append(Block(name, features, profiles, cost, family, price, in_contrast=not curved))
+            blocks.append(
+                Block(name, features, profiles, cost, family, price, not curved, name in ("linear", "kernel 2"))
+            )
             start += profiles.shape[1]
 
         # Where the surface has needed a learned kernel, weak and diffuse patterns are no surprise either.
         diffuse = 0.0 if max(self.kernel_prices.values(), default=0) > 6 else _DIFFUSE_COST
         if len(phi.linear):
-            add("linear", np.full((1, len(phi.linear)), len(self.x) ** -0.5), diffuse)
+            add("linear", np.sqrt(self.emphases @ phi.linear.T**2), diffuse)
         if self.learned is not None:
             spectra = smooth.log_spectrum(_LENGTHS, WAVES).exp().numpy()
             prices = [*self.learned.direction_prices, *[np.log(len(self.x))] * MAX_AXES]
@@ -278,7 +295,10 @@ class Search:
                     start += 3  # the products already offer these
                 add(f"{name} waves", spectra, _WAVES_COST, name, price)
             for kernel, (name, price) in zip(phi.kernels, self.kernel_prices.items(), strict=True):
-                add(name, np.ones((1, len(kernel.whitener))), diffuse, name, price)
+                if isinstance(kernel, Additive):
+                    add(name, np.sqrt(self.emphases[:, kernel.columns]).repeat(len(BUMPS), 1), diffuse, name)
+                else:
+                    add(name, np.ones((1, len(kernel))), diffuse, name, price)
         return blocks
 
 

@@ -68,7 +68,7 @@ class Slots:
 
         # Integrate out the fixed weights. `left` is what remains of each candidate's squared norm and `match`
         # of its product with the target; `_fill` and `_empty` keep them so as terms come and go.
-        self.known = np.array([layer.whiten(cross[:, -self.width :]) for cross in layer.cross])
+        self.known = np.array([layer.whiten(cross) for cross in layer.cross(slice(-self.width, None))])
         explained = np.einsum("ha,hb,abj->hj", *[self.loadings] * 2, np.einsum("aij,bij->abj", *[self.known] * 2))
         self.left = ((self.per_noise * self.loadings) @ self.xx.diagonal(0, 1, 2) - explained).ravel()
         fitted = layer.whiten(layer.shift) @ self.known

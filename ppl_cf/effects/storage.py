@@ -14,7 +14,7 @@ from ppl_cf.effects.arms import Arms
 from ppl_cf.effects.covariates import Categorical, Covariates, Numeric
 from ppl_cf.effects.overlap import Overlap
 from ppl_cf.effects.posterior import Posterior
-from ppl_cf.effects.representation import Curve, Ensemble, Kernel, Representation, Surface
+from ppl_cf.effects.representation import Additive, Curve, Ensemble, Kernel, Representation, Surface
 from ppl_cf.effects.table import Schema, Units
 from ppl_cf.errors import DataError
 
@@ -23,6 +23,7 @@ FORMAT, VERSION = "ppl_cf.EffectModel", 1
 _RECORDS: dict[str, type] = {
     record.__name__: record
     for record in (
+        Additive,
         Arms,
         Categorical,
         Covariates,

@@ -1,11 +1,13 @@
 """From what the user passes to checked arrays: covariates, arms and outcomes."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ppl_cf.effects import cells
 from ppl_cf.effects.arms import Arms, check_present
@@ -109,6 +111,12 @@ def read_training(data: Any, treatment: Any, outcome: Any, covariates: Sequence[
 
 def _frame(data: Any) -> pd.DataFrame:
     """A DataFrame whose column names are text."""
+    if isinstance(data, str | os.PathLike):
+        raise DataError(f"Expected a table; got {str(data)!r}. If that is a file, read it with pandas.read_csv.")
+    if isinstance(data, float):
+        raise DataError(f"Expected a table; got the number {data}. If that is an interval's level, pass prob={data}.")
+    if isinstance(data, torch.Tensor):
+        data = data.numpy(force=True)
     try:
         frame = pd.DataFrame(data if isinstance(data, pd.DataFrame | pd.Series | Mapping | list) else np.asarray(data))
     except (ValueError, TypeError) as error:
@@ -128,6 +136,8 @@ def _unnamed(names: list[str]) -> bool:
 
 def _column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]:
     """The column that `given` names or holds, and what to call it."""
+    if isinstance(given, torch.Tensor):
+        given = given.numpy(force=True)
     if np.ndim(given) == 0:
         if str(given) not in frame.columns:
             raise DataError(
@@ -160,6 +170,11 @@ def _outcome(column: pd.Series, name: str) -> np.ndarray:
         codes, spellings = cells.labels(column, name)
         if spellings.keys() <= _YES_NO.keys():
             column = pd.Series(np.array([*(_YES_NO[key] for key in spellings), np.nan])[codes], column.index)
+        elif len(spellings) == 2 and all(key[0].isalpha() for key in spellings):
+            raise DataError(
+                f"The outcome {name!r} holds the labels {listing(spellings.values())}, which do not say which is the "
+                f"event. Pass it as true or false, as in table[{name!r}] == {next(iter(spellings.values()))!r}."
+            )
     y = cells.numbers(column, name, required=True)
     assert y is not None
     check_present(np.isnan(y), column, name)

@@ -28,8 +28,9 @@ SHAPES = (
     Shape(lambda x, knot: np.exp(-0.25 * (x - knot) ** 2), 0.03),
     Shape(lambda x, knot: np.exp(-0.5 * (x - knot) ** 2), 0.04),
     Shape(lambda x, knot: np.exp(-((x - knot) ** 2)), 0.03),
+    Shape(lambda x, knot: np.log(np.maximum(x - knot, 0) + 0.04), 0.04),
 )
-LINEAR, SQUARE, CUBE, ABOVE, BELOW, RISE, FALL, VEE, SLOPE, CLIFF, HILL, BUMP, SPIKE = range(len(SHAPES))
+LINEAR, SQUARE, CUBE, ABOVE, BELOW, RISE, FALL, VEE, SLOPE, CLIFF, HILL, BUMP, SPIKE, LOG = range(len(SHAPES))
 POWERS, STEPS = (LINEAR, SQUARE, CUBE), (ABOVE, BELOW)
 MAX_FACTORS = 3
 

@@ -182,10 +182,14 @@ class Learner:
         pyro.sample("log_relevance", dist.Delta(p["log_relevance"], event_dim=2))
         pyro.sample("rate", dist.Delta(p["rate"], event_dim=1))
 
-    def learn(self, data: Batch, given: Columns, batch_size: int, rates: tuple[float, ...], bar: tqdm) -> Learned:
-        """Take steps at each learning rate in turn, until the ELBO stops rising."""
+    def learn(self, data: Batch, given: Columns, offset: float, rates: tuple[float, ...], bar: tqdm) -> Learned:
+        """Take steps at each learning rate in turn, until the ELBO stops rising.
+
+        `offset` turns the log likelihood of the targets into the outcome's, so that stages can be compared.
+        """
         arguments = _tensor(np.log(given.scale)), self._spread(given, len(data.given))
         rows, steps = len(data.arm), 0
+        batch_size = int(np.clip(rows / 8, 1000, 4000))
         # Batches repeat from window to window, or their noise would hide the trend.
         picks = [np.sort(self.rng.permutation(rows)[:batch_size]) for _ in range(WINDOW)]
         batches = [data.take(pick) for pick in picks] if rows > batch_size else [data] * WINDOW
@@ -196,7 +200,7 @@ class Learner:
                 svi = SVI(self.model, self.guide, optimiser, TraceMeanField_ELBO())
                 best, self.converged = -np.inf, False
                 while not self.converged and steps < MAX_STEPS:
-                    window = [-svi.step(batch, *arguments) for batch in batches]
+                    window = [offset - svi.step(batch, *arguments) for batch in batches]
                     self.elbo += window
                     steps += WINDOW
                     bar.update(WINDOW)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from scipy.special import expit
 
 from ppl_cf.effects.diagnostics import Diagnostics
@@ -92,11 +93,14 @@ def _effects(fit: Diagnostics, contrast: tuple[int, int], covariate: Any, prob: 
         if values.dtype.kind == "U":
             names = pd.Series(values).value_counts().index[:_MOST_LABELS].sort_values()
             places = names.get_indexer(values)
-            values = np.where(places < 0, np.nan, places + np.random.default_rng(0).uniform(-0.25, 0.25, len(places)))
+            values = np.where(places < 0, np.nan, places + 0.25 * _jitter(len(places)))
             ax.set_xticks(range(len(names)), [plain(name, 14) for name in names], rotation=90 * (len(names) > 6))
         ax.vlines(values, lower, upper, color=SKY, alpha=0.35, linewidth=0.8, label=label)
         ax.plot(values, mean, ".", color=BLUE, markersize=3, label="posterior mean")
         ax.set_xlabel(plain(covariate))
+        if values.dtype.kind == "M":
+            ax.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=7))
+            ax.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
     ax.axhline(0, color=GREY, linewidth=0.8)
     # Every mean is in view, with room for the legend; a few very wide intervals may run off the edge.
     low, high = min(np.quantile(lower, 0.01), mean.min(), 0), max(np.quantile(upper, 0.99), mean.max(), 0)
@@ -136,7 +140,7 @@ def _overlap(fit: Diagnostics, contrast: tuple[int, int], ax: Axes) -> Axes:
 def _balance(fit: Diagnostics, contrast: tuple[int, int], ax: Axes) -> Axes:
     groups = fit.balance(contrast)
     for place, (differences, colour) in enumerate(zip(groups.values(), PALETTE, strict=False)):
-        heights = place + np.random.default_rng(0).uniform(-0.15, 0.15, len(differences))
+        heights = place + 0.15 * _jitter(len(differences))
         ax.plot(differences.to_numpy(), heights, "o", color=colour, alpha=0.7, markersize=5)
         if len(differences) and isinstance(name := differences.idxmax(), str):
             spot = differences.max(), heights[differences.argmax()]
@@ -153,3 +157,8 @@ def _balance(fit: Diagnostics, contrast: tuple[int, int], ax: Axes) -> Axes:
     ax.set(xlim=(0, 1.2 * ax.get_xlim()[1]), ylim=(len(groups) - 0.5, -0.5), title="Balance before and after Phi")
     ax.set_xlabel("absolute standardised mean difference (dashed: 0.1)")
     return ax
+
+
+def _jitter(count: int) -> np.ndarray:
+    """Evenly scattered from -1 to 1. Seeded draws could repeat those that made a simulated table."""
+    return 2 * (np.arange(count) * 0.618034 % 1) - 1
