@@ -41,16 +41,19 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="walk through the feeder and crow stories").set_defaults(run=_demo)
     query = commands.add_parser("query", help="answer one question")
     compare = commands.add_parser("compare", help="answer one question by several methods")
-    for command, run in ((query, _query), (compare, _compare)):
+    bounds = commands.add_parser("bounds", help="give the range of answers that needs no assumption about hidden noise")
+    for command, run in ((query, _query), (compare, _compare), (bounds, _bounds)):
         command.set_defaults(run=run)
         command.add_argument("model", help=f"a story ({', '.join(_stories())}), FILE.py[:function], or a network file")
         command.add_argument("target", help="such as 'W(B=1)' or 'Y(X=1) - Y(X=0)'")
         command.add_argument("--given", metavar="EVENT", action="append", help="the evidence, such as 'B == 0'")
+        command.add_argument("--json", action="store_true", help="print JSON")
+    for command in (query, compare):
         command.add_argument(
             "--noise", choices=("monotone", "gumbel", "independent"), help="what to assume of hidden noise"
         )
         command.add_argument("--seed", type=int)
-        command.add_argument("--json", action="store_true", help="print JSON")
+    bounds.set_defaults(noise=None)
     query.add_argument("--method", choices=_METHODS, default="auto")
     query.add_argument("--num-samples", type=int)
     compare.add_argument("--methods", choices=_METHODS, nargs="+")
@@ -99,6 +102,11 @@ def _compare(options: argparse.Namespace) -> None:
     print(comparison.table.to_json(orient="records", double_precision=15) if options.json else comparison)
 
 
+def _bounds(options: argparse.Namespace) -> None:
+    bounds = _load(options).bounds(options.target, given=_given(options))
+    print(json.dumps({"lower": bounds.lower, "upper": bounds.upper, "sharp": bounds.sharp}) if options.json else bounds)
+
+
 def _given(options: argparse.Namespace) -> str | None:
     events = options.given or [None]
     return events[0] if len(events) == 1 else " and ".join(f"({event})" for event in events)
@@ -114,13 +122,18 @@ def _load(options: argparse.Namespace) -> cf.SCM:
     if source in _stories():
         return cf.SCM(getattr(import_module(f"ppl_cf.models.{source}"), source), noise=options.noise)
     if file.endswith(".py"):
-        return cf.SCM(_function_in(Path(file), function), noise=options.noise)
+        model = _model_in(Path(file), function)
+        if not isinstance(model, cf.SCM):
+            return cf.SCM(model, noise=options.noise)
+        if options.noise:
+            raise cf.ModelError(f"{source!r} is an SCM, which has its own settings. Give noise= there.")
+        return model
     if Path(source).suffix:
         return cf.SCM.from_network(source, noise=options.noise)
     raise cf.ModelError(f"There is no story {source!r}. {suggestion(source, _stories())}")
 
 
-def _function_in(path: Path, name: str) -> Callable[..., Any]:
+def _model_in(path: Path, name: str) -> Callable[..., Any] | cf.SCM:
     if not path.is_file():
         raise cf.ModelError(f"There is no file {str(path)!r}. Check the path.")
     sys.path.insert(0, str(path.parent))  # as when Python runs the file, so that it can import its neighbours
@@ -133,7 +146,7 @@ def _function_in(path: Path, name: str) -> Callable[..., Any]:
         for key, value in namespace.items()
         if callable(value) and getattr(value, "__module__", None) == path.stem and not key.startswith("_")
     ]
-    if name and not callable(namespace.get(name)):
+    if name and not (callable(namespace.get(name)) or isinstance(namespace.get(name), cf.SCM)):
         raise cf.ModelError(f"{str(path)!r} has no function {name!r}. {suggestion(name, own)}")
     likely = [key for key in own if key in (path.stem, "model")] or own
     if not name and len(likely) != 1:

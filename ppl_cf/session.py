@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ import torch
 
 from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, UndeterminedError, listing, suggestion
 from ppl_cf.inference.estimate import Estimate, weighted_sum
+from ppl_cf.inference.evidence import Unsolved
 from ppl_cf.inference.hidden_noise import Noise, check_noise
 from ppl_cf.inference.joint import with_variables
 from ppl_cf.inference.mechanisms import UnreadPath
@@ -19,15 +22,27 @@ from ppl_cf.inference.methods import Request, estimate
 from ppl_cf.inference.worlds import fit_shape
 from ppl_cf.isolation import building, callers_dtype, isolated
 from ppl_cf.language.question import Given, Query, Question, ask, show
-from ppl_cf.language.terms import Operation, Term, Variable, all_variables, is_event, same, summands, variables
+from ppl_cf.language.terms import (
+    Constant,
+    Operation,
+    Term,
+    Variable,
+    all_variables,
+    is_event,
+    looks_rounded,
+    same,
+    summands,
+    variables,
+)
 from ppl_cf.language.vocabulary import Vocabulary
 from ppl_cf.results.answer import Answer, Background
 from ppl_cf.structure.fingerprint import fingerprint
-from ppl_cf.structure.program import Program
+from ppl_cf.structure.program import ModelFailure, Program
 from ppl_cf.structure.structure import Structure, reach
 
 T = TypeVar("T")
 _MAX_NEW_PATHS = 100
+_GUIDES_OWN = re.compile(r"_RETURN|.*_unconstrained|_.*_latent|.*_aux")  # what Predictive and autoguides add
 
 
 class Session:
@@ -42,7 +57,7 @@ class Session:
         chains: int,
     ) -> None:
         self.noise, self.chains, dtype = noise, chains, callers_dtype()
-        with isolated(), building():
+        with isolated(), building(), _public_errors():
             before = fingerprint(program)
             self.structure = Structure(program, draws, dtype)
             self.fingerprint = fingerprint(program)
@@ -61,7 +76,7 @@ class Session:
         check_noise(self.noise, sites)
         for argument, names in (("states", states), ("posterior_samples", draws)):
             for name in names:
-                if name not in sites and name != "_RETURN":
+                if name not in sites and not _GUIDES_OWN.fullmatch(str(name)):
                     raise ModelError(f"{argument} names {name!r}, which is no site. {suggestion(name, sites)}")
         for name, labels in self.states.items():
             if (
@@ -90,12 +105,12 @@ class Session:
         """Do work that runs the model. If it finds a branch that reading missed, read that and start again."""
         structure = self.structure
         for _ in range(_MAX_NEW_PATHS):
-            with isolated(seed, structure.dtype):
+            with isolated(seed, structure.dtype), _public_errors():
                 try:
                     return work()
                 except UnreadPath as path:
                     structure.read_path(path.values)
-        raise UnreadPath({})
+        raise ModelError(str(UnreadPath({})))
 
     def question(self, target: str | Query, do: Mapping[str, Any] | None, given: Given) -> Question:
         """The question, checked against the model, with its evidence in the sites' shapes."""
@@ -128,7 +143,14 @@ class Session:
                         f"The model itself observes {name!r} at another value. Call the model without that observation."
                     )
                 question.observed[variable] = np.where(np.isnan(rows), site.observation, rows)
-        return question
+        return question if self._has_float32(question) else question.in_float64()
+
+    def _has_float32(self, question: Question) -> bool:
+        """Whether the model, or a value that it is given, has been rounded to float32."""
+        asked = (variable for term in (question.target, *question.events) for variable in all_variables(term))
+        actions = (value.value for variable in asked for _, value in variable.world if isinstance(value, Constant))
+        given = [np.ravel(values)[:16] for values in (*actions, *question.observed.values())]
+        return self.structure.reader.uses_float32 or bool(given and looks_rounded(np.concatenate(given)).any())
 
     def answer(self, question: Question, request: Request) -> Answer:
         """Answer a question; if only its mean is determined, then that."""
@@ -205,9 +227,18 @@ class Session:
         return structure.domains[site.name]
 
 
+@contextmanager
+def _public_errors() -> Iterator[None]:
+    """The kinds of ModelError that steer the methods mean nothing to the user."""
+    try:
+        yield
+    except (ModelFailure, Unsolved) as error:
+        raise ModelError(str(error)) from error.__cause__
+
+
 def _without_worlds(term: Term) -> Term:
     if isinstance(term, Operation):
-        return Operation(term.operator, tuple(map(_without_worlds, term.operands)))
+        return replace(term, operands=tuple(map(_without_worlds, term.operands)))
     return Variable(term.name) if isinstance(term, Variable) else term
 
 
@@ -224,7 +255,8 @@ def as_draws(posterior_samples: Mapping[str, Any] | None, chains: int) -> dict[s
     lengths = {name: len(values) if values.ndim else 0 for name, values in draws.items()}
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
         raise ModelError(
-            f"posterior_samples must have the same number of draws along the first axis of each site; got {lengths}."
+            f"posterior_samples must have the same number of draws along the first axis of each site; got {lengths}. "
+            "Draw them with Predictive(guide, num_samples=...). For a point estimate, give each value[None]."
         )
     if chains < 1 or next(iter(lengths.values())) % chains:
         raise ModelError(f"num_chains={chains} does not divide the number of draws. Lay whole chains end to end.")

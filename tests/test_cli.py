@@ -102,3 +102,10 @@ def test_help_does_not_import_torch():
     )
     assert "demo" in run.stdout
     assert "torch" not in run.stderr
+
+
+def test_bounds_of_an_scm_with_state_names(story, capsys):
+    with open(story, "a") as file:
+        file.write("import ppl_cf as cf\nscm = cf.SCM(trial, states={'Y': ['ill', 'well']})\n")
+    assert main(["bounds", f"{story}:scm", "Y(X=1) == 'well' and Y(X=0) == 'ill'", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == pytest.approx({"lower": 0.3, "upper": 0.6, "sharp": True})

@@ -278,11 +278,11 @@ def test_the_mixed_story_against_rejection_sampling():
         assert abs(answer.mean - would_be.mean()) <= 4 * math.hypot(answer.mcse, would_be.sem())
 
 
-@pytest.mark.parametrize("given", [{"square": 1.0}, "U + V == 2", "Y(U=0) == 1.5"])
+@pytest.mark.parametrize("given", [{"peak": 1.0, "Y": 0.3}, "U + V == 2", "Y(U=0) == 1.5"])
 def test_evidence_that_cannot_be_treated_is_refused(given):
     def story():
         u, v = normal("U"), normal("V")
-        pyro.deterministic("square", u**2)
+        pyro.deterministic("peak", torch.maximum(u, v))
         pyro.deterministic("Y", u + v)
 
     with pytest.raises(cf.ModelError, match="interval"):

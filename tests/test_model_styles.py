@@ -276,3 +276,12 @@ def test_an_intervention_that_the_model_cannot_take(method):
     with pytest.raises(cf.ModelError, match="with 'X' set"):
         cf.SCM(story).query("Y(X=2)", method=method)
     assert cf.SCM(story).query("Y(X=X + 1)", given={"X": 0}, method=method).mean == 5
+
+
+def test_a_binomial_with_a_fixed_number_of_trials_is_exact():
+    def story():
+        x = pyro.sample("X", dist.Bernoulli(0.5))
+        pyro.sample("Y", dist.Binomial(3, 0.2 + 0.5 * x))
+
+    answer = cf.SCM(story).query("Y(X=1)")
+    assert (answer.method, answer.mean) == ("twin", pytest.approx(2.1))

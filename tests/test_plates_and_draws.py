@@ -124,3 +124,17 @@ def test_each_draw_is_answered_on_its_own(method):
 def test_bad_draws(draws, message):
     with pytest.raises(cf.ModelError, match=message):
         cf.SCM(regression, model_args=(torch.ones(2),), posterior_samples=draws)
+
+
+def test_draws_from_an_autoguide_are_taken_as_they_come():
+    def story():
+        pyro.sample(
+            "Y", dist.Normal(pyro.sample("X", dist.Normal(0.0, 1.0)) * pyro.sample("slope", dist.HalfNormal(1.0)), 1.0)
+        )
+
+    for family in (pyro.infer.autoguide.AutoNormal, pyro.infer.autoguide.AutoMultivariateNormal):
+        guide = family(pyro.poutine.block(story, expose=["slope"]))
+        guide()
+        draws = pyro.infer.Predictive(guide, num_samples=50)()
+        answer = cf.SCM(story, posterior_samples=draws).query("Y(X=2)", given={"X": 1, "Y": 0})
+        assert answer.mean == pytest.approx(draws["slope"].mean().item())

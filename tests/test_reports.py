@@ -80,3 +80,29 @@ def test_compare_lists_a_method_that_fails():
 def test_bad_settings(settings, message):
     with pytest.raises(cf.ModelError, match=message):
         cf.SCM(mediation, **settings)
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        dist.Exponential(2.0),
+        dist.Weibull(1.0, 2.0),
+        dist.Laplace(1.0, 1.0),
+        dist.StudentT(6.0),
+        dist.Beta(2.0, 5.0),
+        dist.Geometric(0.3),
+        dist.Poisson(0.4),
+        dist.Poisson(900.0),
+        dist.NegativeBinomial(2.0, 0.8),
+        dist.Binomial(3, 0.2),
+        dist.OneHotCategorical(torch.tensor([0.2, 0.8])),
+        dist.Dirichlet(torch.tensor([1.0, 3.0])),
+        dist.MultivariateNormal(torch.ones(2), torch.tensor([[2.0, 1.0], [1.0, 1.0]])),
+    ],
+    ids=lambda law: type(law).__name__,
+)
+def test_sample_has_each_distributions_moments(law):
+    table = cf.SCM(lambda: pyro.sample("X", law)).sample(20_000, seed=0)
+    squares = (table - law.mean.numpy()) ** 2
+    assert (abs(table.mean() - law.mean.numpy()) < 4 * table.sem()).all()
+    assert (abs(squares.mean() - law.variance.numpy()) < 4 * squares.sem()).all()

@@ -2,19 +2,26 @@
 
 import numpy as np
 
-from ppl_cf.inference.evidence import Unsolved
+
+def crossings(gaps: np.ndarray) -> np.ndarray:
+    """The steps along the first axis at which the sign changes."""
+    return ((gaps[:-1] <= 0) & (gaps[1:] > 0)) | ((gaps[:-1] > 0) & (gaps[1:] <= 0))
 
 
 class Bracket:
     """The Illinois method on an array of equations. The root lies between `old` and `new`."""
 
-    def __init__(self, name: str, grid: np.ndarray, gaps: np.ndarray) -> None:
-        crossings = ((gaps[:-1] <= 0) & (gaps[1:] > 0)) | ((gaps[:-1] > 0) & (gaps[1:] <= 0))
-        if np.any(crossings.sum(axis=0) > 1):
-            raise Unsolved([name])
-        self.found, at = np.asarray(crossings.any(axis=0)), crossings.argmax(axis=0)[None]
-        self.old, self.new = np.where(self.found, grid[at[0]], 0), np.where(self.found, grid[at[0] + 1], 0)
-        self.old_gap, self.new_gap = (np.take_along_axis(gaps, at + side, axis=0)[0] for side in (0, 1))
+    def __init__(self, old: np.ndarray, new: np.ndarray, old_gap: np.ndarray, new_gap: np.ndarray) -> None:
+        self.old, self.new, self.old_gap, self.new_gap = old, new, old_gap, new_gap
+        self.found = old != new
+
+    @classmethod
+    def first_on(cls, grid: np.ndarray, gaps: np.ndarray) -> "Bracket":
+        """Around the first change of sign along a grid; empty where there is none."""
+        changes = crossings(gaps)
+        found, at = changes.any(axis=0), changes.argmax(axis=0)[None]
+        ends = [np.where(found, grid[at[0] + side], 0) for side in (0, 1)]
+        return cls(*ends, *(np.take_along_axis(gaps, at + side, axis=0)[0] for side in (0, 1)))
 
     def is_closed(self, tolerance: float) -> bool:
         return bool(((np.abs(self.new - self.old) <= 40 * tolerance) | (self.new_gap == 0)).all())

@@ -13,14 +13,14 @@ from ppl_cf.language.terms import COMPARISONS, Operation, Term, same, variables
 
 
 class Unsolved(ModelError):
-    """Exact evidence on continuous deterministic sites could not be reproduced."""
+    """Exact evidence on continuous deterministic sites could not be reproduced in the way that was tried."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], is_flat: bool = False) -> None:
         super().__init__(
-            f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must be "
-            "monotone in a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
+            f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must always "
+            "answer to a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
         )
-        self.names = names
+        self.names, self.is_flat = names, is_flat
 
 
 def weigh_observations(problem: Problem, units: Units) -> Units:

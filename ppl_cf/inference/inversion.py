@@ -1,18 +1,19 @@
 """Evidence on a deterministic site that chance would never, or seldom, reproduce: solve for the noise instead."""
 
 from dataclasses import dataclass, field, replace
-from itertools import product
 
 import numpy as np
 import torch
 
-from ppl_cf.inference.bracket import Bracket
+from ppl_cf.inference.bracket import Bracket, crossings
 from ppl_cf.inference.enumeration import run_conditioned
 from ppl_cf.inference.evidence import Unsolved, by_part, mismatch
+from ppl_cf.inference.piecewise import Search
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.projection import project
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.units import Units, tiled
+from ppl_cf.language.terms import same
 from ppl_cf.structure.finite import edges, monotone_choice
 from ppl_cf.structure.program import Arrays
 
@@ -29,6 +30,7 @@ class Equation:
     noise: str
     affine: bool = True
     slope: float | None = None  # if it is the same for every unit, as with additive noise
+    rivals: bool = False  # whether another noise of its own could have been solved for
 
 
 def draw_beforehand(problem: Problem, units: Units) -> Arrays:
@@ -75,17 +77,10 @@ class Solver:
     """
 
     problem: Problem
-    stages: list[list[Equation]] = field(default_factory=list)
+    stages: list[list[Equation] | Search] = field(default_factory=list)
     entangled: list[str] = field(default_factory=list)  # observed sites that share their noise
     shared_noise: list[str] = field(default_factory=list)
     finite: list[Equation] = field(default_factory=list)  # observed sites with a discrete noise of their own
-
-    def assume_less(self, names: list[str]) -> bool:
-        """Stop taking some sites' slopes as known, or else the sites as affine. False if that changes nothing."""
-        lines = [equation for stage in self.stages for equation in stage if equation.affine and equation.site in names]
-        for equation in lines:
-            equation.affine, equation.slope = equation.slope is not None, None
-        return bool(lines)
 
     def __call__(self, units: Units) -> tuple[Units, Arrays]:
         problem = self.problem
@@ -93,21 +88,33 @@ class Solver:
         if self.entangled:
             units = project(problem, units, self.entangled, self.shared_noise, solved)
         targets = problem.by_group(problem.targets, units.group)
-        for stage, affine in product(self.stages, (True, False)):
-            if equations := [equation for equation in stage if equation.affine == affine]:
-                wanted = [targets[equation.site] for equation in equations]
-                roots = (self.line if affine else self.curve)(units, equations, wanted, solved)
-                for equation, target, (root, slope, fallback) in zip(equations, wanted, roots, strict=True):
-                    per_unit = equation.site in problem.per_unit
-                    if not (found := np.isfinite(root)).all():
-                        rootless = ~found & ~np.isnan(target)
-                        root, slope = np.where(rootless, fallback, root), np.where(found, slope, 1.0)
-                        units = units.weighed(violation=by_part(problem, rootless, per_unit))
-                    solved[equation.noise] = root
-                    with np.errstate(divide="ignore"):
-                        log_jacobian = np.broadcast_to(-np.log(np.abs(slope)), root.shape)
-                    units = units.weighed(by_part(problem, log_jacobian, per_unit))
+        for stage in self.stages:
+            units = stage(units, solved) if isinstance(stage, Search) else self.invert(units, stage, targets, solved)
         return self.choose(units, solved) if self.finite else (units, solved)
+
+    def invert(self, units: Units, equations: list[Equation], targets: Arrays, solved: Arrays) -> Units:
+        """Add the roots of some equations, all affine or all merely monotone, to `solved`."""
+        problem, wanted = self.problem, [targets[equation.site] for equation in equations]
+        roots = (self.line if equations[0].affine else self.curve)(units, equations, wanted, solved)
+        for equation, target, (root, slope, fallback) in zip(equations, wanted, roots, strict=True):
+            per_unit = equation.site in problem.per_unit
+            if not (found := np.isfinite(root)).all():
+                rootless = ~found & ~np.isnan(target)
+                root, slope = np.where(rootless, fallback, root), np.where(found, slope, 1.0)
+                units = units.weighed(violation=by_part(problem, rootless, per_unit))
+            solved[equation.noise] = root
+            with np.errstate(divide="ignore"):
+                log_jacobian = np.broadcast_to(-np.log(np.abs(slope)), root.shape)
+            units = units.weighed(by_part(problem, log_jacobian, per_unit))
+        return units
+
+    def check_it_moves(self, equation: Equation, target: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """Where a site does not answer to this noise, the evidence may be met by another, or with none."""
+        with np.errstate(invalid="ignore"):
+            change = np.where(np.isnan(target), np.nan, np.abs(high - low))
+            stuck = change <= (1e-3 * np.nanquantile(np.append(change, 0), 0.9) if equation.rivals else 0)
+        if stuck.any() and (equation.site in self.problem.shares_noise or (stuck & same(low, target)).any()):
+            raise Unsolved([equation.site], is_flat=True)
 
     def line(
         self, units: Units, equations: list[Equation], wanted: list[np.ndarray], solved: Arrays
@@ -117,7 +124,9 @@ class Solver:
         results = probe(self.problem, units, equations, spread(self.problem, units, equations, grid), solved)
         roots: list[tuple[np.ndarray, ...]] = []
         for equation, target, (noise, value) in zip(equations, wanted, results, strict=True):
-            if (value == target).all(axis=0).any():
+            if len(grid) > 1:
+                self.check_it_moves(equation, target, *value)
+            elif (value[0] == target).any():
                 raise Unsolved([equation.site])
             with np.errstate(all="ignore"):
                 slope = np.asarray(equation.slope or (value[1] - value[0]) / (noise[1] - noise[0]))
@@ -131,15 +140,15 @@ class Solver:
         problem = self.problem
         for grid in (GRID, _WIDE_GRID):
             results = probe(problem, units, equations, spread(problem, units, equations, grid), solved)
-            brackets = [
-                Bracket(eq.site, grid, value - target)
-                for eq, target, (_, value) in zip(equations, wanted, results, strict=True)
-            ]
+            brackets = []
+            for equation, target, (_, value) in zip(equations, wanted, results, strict=True):
+                self.check_it_moves(equation, target, *value[[len(grid) // 2 - 1, len(grid) // 2 + 1]])
+                if (crossings(value - target).sum(axis=0) > 1).any():
+                    raise Unsolved([equation.site])
+                brackets.append(Bracket.first_on(grid, value - target))
             if all((bracket.found | np.isnan(target)).all() for bracket, target in zip(brackets, wanted, strict=True)):
                 break
-        single = problem.structure.dtype == torch.float32 or any(
-            problem.sites[eq.site].example.dtype == torch.float32 for eq in equations
-        )
+        single = any(problem.is_single_precision(equation.site) for equation in equations)
         for _ in range(100):
             if all(bracket.is_closed(1e-7 if single else 1e-13) for bracket in brackets):
                 break

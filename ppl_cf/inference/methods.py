@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ppl_cf.errors import ConvergenceError, ModelError, TooLargeError, UndeterminedError, listing
+from ppl_cf.inference.equations import Lessons
 from ppl_cf.inference.estimate import Estimate, merge
 from ppl_cf.inference.evidence import Unsolved, undefined_target
 from ppl_cf.inference.exact import check_enumerable, enumerate_exactly
 from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.inference.importance import NO_DRAW_FITS
-from ppl_cf.inference.inversion import Solver
 from ppl_cf.inference.preparation import prepare
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
@@ -45,7 +45,7 @@ class Request:
 def estimate(structure: Structure, question: Question, request: Request) -> tuple[Estimate, np.ndarray]:
     """The estimate for each distinct row of evidence, and for each row the number of its distinct row."""
     distinct, row_of = distinct_rows(question)
-    result = _by_twin(structure, distinct, request) or _by_pattern(structure, distinct, request)
+    result = _by_twin(structure, distinct, request) or _by_running(structure, distinct, request, Lessons())
 
     def in_rows(groups: np.ndarray) -> np.ndarray:
         return groups.reshape(distinct.rows, -1).max(axis=1)[row_of]
@@ -86,17 +86,6 @@ def _by_conditioned_twin(structure: Structure, question: Question, request: Requ
     return merge(parts, question.rows * draws)
 
 
-def _by_pattern(structure: Structure, question: Question, request: Request) -> Estimate:
-    """Run the model for each set of rows that observe the same sites."""
-    patterns, draws, parts = rows_by_pattern(question), structure.draw_count, []
-    if len(patterns) == 1:
-        return _by_running(structure, question, request)
-    for at, rows in enumerate(patterns):
-        part = _by_running(structure, question.take(rows), replace(request, seed=request.seed + at))
-        parts.append(((rows[:, None] * draws + np.arange(draws)).ravel(), part))
-    return merge(parts, question.rows * draws)
-
-
 def _by_twin(structure: Structure, question: Question, request: Request) -> Estimate | None:
     if request.method not in ("auto", "twin") or request.avoid_twin:
         return None
@@ -112,8 +101,27 @@ def _by_twin(structure: Structure, question: Question, request: Request) -> Esti
         return twin.run(question, bar)
 
 
-def _by_running(structure: Structure, question: Question, request: Request) -> Estimate:
-    problem = prepare(Problem(structure, question, request.noise))
+def _by_running(structure: Structure, question: Question, request: Request, lessons: Lessons) -> Estimate:
+    """Start with the quickest way to meet continuous evidence, and start again wherever that proves too simple."""
+    # Rows go together if they observe the same sites, and the same of those have to be solved.
+    patterns = rows_by_pattern(question.observed.values(), question.rows)
+    while len(patterns) == 1:
+        try:
+            problem = prepare(Problem(structure, question, request.noise), lessons)
+            if len(patterns := rows_by_pattern(problem.targets.values(), question.rows)) == 1:
+                return _attempt(problem, request, lessons)
+        except Unsolved as setback:
+            lessons.learn(setback)
+    draws, parts = structure.draw_count, []
+    for at, rows in enumerate(patterns):
+        reseeded = replace(request, seed=request.seed + at)
+        part = _by_running(structure, question.take(rows), reseeded, lessons.for_rows(rows))
+        parts.append(((rows[:, None] * draws + np.arange(draws)).ravel(), part))
+    return merge(parts, question.rows * draws)
+
+
+def _attempt(problem: Problem, request: Request, lessons: Lessons) -> Estimate:
+    structure, question = problem.structure, problem.question
     exact = request.method in ("auto", *EXACT)
     try:
         if exact:
@@ -125,7 +133,7 @@ def _by_running(structure: Structure, question: Question, request: Request) -> E
             raise
         exact = False
     if request.also and (request.avoid_twin or not exact) and problem.units == 1:
-        problem = prepare(Problem(structure, question, request.noise, request.also))
+        problem = prepare(Problem(structure, question, request.noise, request.also), lessons)
         exact = exact and _is_enumerable(problem)
 
     while True:
@@ -137,9 +145,6 @@ def _by_running(structure: Structure, question: Question, request: Request) -> E
                     else sample(problem, request.method, request.num_samples, request.seed, bar)
                 )
             break
-        except Unsolved as unsolved:
-            if not (isinstance(problem.solve, Solver) and problem.solve.assume_less(unsolved.names)):
-                raise
         except UndeterminedError as error:
             # The tables can show that a site's response is irrelevant where its place in the graph cannot.
             if not _twin_can_answer(structure, question, request):

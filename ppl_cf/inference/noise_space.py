@@ -47,7 +47,7 @@ class NoiseSpace:
             everything = self.spans_worlds or (
                 problem.structure.opaque and evidence and key[0] not in problem.known and not key[1]
             )
-            (self.active if bears or everything else self.passive).append(key)
+            (self.active if bears or everything or key[0] in problem.choosers else self.passive).append(key)
         # These can be drawn from their prior, and nothing else.
         self.immovable = [name for name in problem.drawn_sites() if name in bearing]
         self.sizes = [math.prod(problem.noise_shape(name)) // problem.units for name, _ in self.active]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.hidden_noise import Noise, assumptions, kind_of
@@ -55,6 +56,9 @@ class Problem:
         self.solve: Callable[[Units], tuple[Units, Arrays]] | None = None
         self.targets: Arrays = {}  # the evidence that `solve` reproduces, by row; NaN elsewhere
         self.solved: set[str] = set()
+        self.is_piecewise = False
+        self.choosers: list[str] = []  # observed sites with several ways to be met, and noise to choose among them
+        self.shares_noise: set[str] = set()  # observed sites with more than one continuous noise behind them
         self.tolerances: dict[str, float] = {}
         self.units = 1
         self.per_unit: set[str] = set()
@@ -104,10 +108,13 @@ class Problem:
 
     def has_noise(self, name: str) -> bool:
         """Whether the site can be written as a function of normal noise; otherwise it can only be drawn."""
-        return bool(self.sites[name].categories) or self.sites[name].has_quantiles
+        return bool(self.sites[name].categories) or self.sites[name].has_quantiles or name in self.choosers
 
     def is_continuous(self, name: str) -> bool:
         return self.sites[name].kind == "random" and not self.sites[name].discrete
+
+    def is_single_precision(self, name: str) -> bool:
+        return torch.float32 in (self.structure.dtype, self.sites[name].example.dtype)
 
     def has_continuous_cause(self, name: str) -> bool:
         return any(map(self.is_continuous, reach([name], self.structure.causes)))
@@ -136,7 +143,7 @@ class Problem:
                 # A discrete value narrows its noise down without fixing it.
                 if not settled or (world and site.discrete):
                     keys[self.noise_key(name, world)] = None
-        return list(keys)
+        return [*keys, *((name, FACTUAL) for name in self.choosers)]
 
     def drawn_sites(self) -> list[str]:
         """The free factual sites that can only be drawn."""
@@ -171,6 +178,19 @@ class Problem:
         if self.draw_count == 1 and len(groups) and (np.diff(groups) == 1).all():
             rows = slice(groups[0], groups[-1] + 1)  # a view of a long table, in place of a copy
         return {name: values[rows] for name, values in by_row.items()}
+
+    def trial_units(self, rng: np.random.Generator, count: int) -> Units:
+        """Units from the prior, in random groups: fewer than `count` if they are slow or large."""
+        count = min(count if self.structure.batched else count // 4, max(2**22 // self.cells(), 4))
+        keys = [
+            self.noise_key(name, world)
+            for name, site in self.sites.items()
+            if site.kind == "random"
+            for world in self.scope.worlds_of(name)
+        ]
+        keys += [(name, FACTUAL) for name in self.choosers]
+        noise = {key: rng.standard_normal((count, *self.noise_shape(key[0]))) for key in keys}
+        return Units(rng.integers(self.groups, size=count), noise, log_weight=np.zeros((count, self.units)))
 
     def cells(self) -> int:
         """Roughly how many numbers are kept for one unit."""

@@ -1,5 +1,7 @@
 """Group the rows of a table of evidence, so that no work is done twice."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
@@ -20,12 +22,12 @@ def distinct_rows(question: Question) -> tuple[Question, np.ndarray]:
     return question.take(np.flatnonzero(np.diff(np.maximum.accumulate(row_of), prepend=-1))), row_of
 
 
-def rows_by_pattern(question: Question) -> list[np.ndarray]:
-    """The rows, in sets that observe the same sites."""
-    gaps = [gap for gap in map(np.isnan, question.observed.values()) if gap.any()]
-    if not gaps or question.rows == 1:
-        return [np.arange(question.rows)]
-    pattern_of = _number(gaps, question.rows)
+def rows_by_pattern(columns: Iterable[np.ndarray], rows: int) -> list[np.ndarray]:
+    """The rows, in sets that have their NaNs in the same columns."""
+    gaps = [gap for gap in map(np.isnan, columns) if gap.any()]
+    if not gaps or rows == 1:
+        return [np.arange(rows)]
+    pattern_of = _number(gaps, rows)
     return np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
 
 

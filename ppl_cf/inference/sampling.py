@@ -27,6 +27,8 @@ def sample(problem: Problem, method: str, num_samples: int | None, seed: int, ba
     whole = NoiseSpace(problem, everyone, rng)
     few, batched = whole.cases <= _MANY_CASES, problem.structure.batched
     draws = num_samples or (1_000 if not batched else 16_384 if few else 2_048)
+    if num_samples is None and whole.cases > _MANY_CASES**2 and not whole.active:
+        draws = 512  # each of them counts in full
     least_ess = ENOUGH_ESS if method == "auto" or num_samples is None else min(50, num_samples / 10)
     width = problem.units * (whole.dimension + 4)
     parts: list[tuple[np.ndarray, Estimate]] = []

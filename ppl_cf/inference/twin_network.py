@@ -13,7 +13,7 @@ import numpy as np
 
 from ppl_cf.errors import Error, TooLargeError
 from ppl_cf.inference.worlds import fit_shape
-from ppl_cf.language.terms import Constant, Term, Variable, World, apply, same
+from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, apply, same
 from ppl_cf.structure.structure import Structure, reach
 from ppl_cf.structure.tables import DRAW, Table, Tables
 
@@ -89,16 +89,16 @@ class TwinNetwork:
         if term not in self._by_term:
             operands = [self.node(operand) for operand in term.operands]
             if len(operands) == 1:
-                self._by_term[term] = self.operation(term.operator, *operands)
+                self._by_term[term] = self.operation(term, *operands)
             else:  # pairwise, so that a long sum or conjunction is a chain and not one enormous table
-                self._by_term[term] = reduce(lambda left, right: self.operation(term.operator, left, right), operands)
+                self._by_term[term] = reduce(lambda left, right: self.operation(term, left, right), operands)
         return self._by_term[term]
 
-    def operation(self, operator: str, *operands: Node) -> Node:
+    def operation(self, term: Operation, *operands: Node) -> Node:
         parents = _distinct(operands)
         if (cells := math.prod(len(parent.values) for parent in parents)) > MAX_OPERATION_CELLS:
             raise TooLargeError(f"The query's arithmetic has {cells:.3g} cases. Use method='auto' to sample.")
-        result = apply(operator, *(_along(operand.values, operand, parents) for operand in operands))
+        result = apply(term, *(_along(operand.values, operand, parents) for operand in operands))
         values, outcome = np.unique(result, return_inverse=True)
         parents, (outcome,) = _without_idle_axes(parents, outcome.reshape(result.shape))
         return self._add(values, None, parents, outcome=outcome)

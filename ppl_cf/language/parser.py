@@ -15,6 +15,9 @@ MAX_DEPTH = 40
 
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _STRING_OR_BACKTICKS = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|`((?:[^`]|``)*+)`|(#)|\s""")
+_LONE_EQUALS = re.compile(r"^(?:[=<>!]=|[^()=]|\([^()]*+\))*+=")
+_FUNCTIONS = {"abs", "sum", "mean", "min", "max", "log", "exp", "sqrt", "round", "any", "all"}
+_AS_A_SITE = "Compute it in the model, as in pyro.deterministic('total', y.sum()), and ask about that site."
 _GRAMMAR = (
     "A query holds names, worlds such as Y(X=1), numbers, quoted states, comparisons such as Y == 1, "
     "and, or, not, and + - * /. Put a name that is no identifier in `backticks`."
@@ -53,7 +56,8 @@ class _Parser:
         try:
             tree = ast.parse(source, mode="eval")
         except (SyntaxError, ValueError) as error:
-            raise self.error(getattr(error, "msg", str(error))) from None
+            remedy = "Compare with '==', as in Y == 1." if _LONE_EQUALS.search(source) else _GRAMMAR
+            raise self.error(getattr(error, "msg", str(error)), remedy) from None
         except (RecursionError, MemoryError):
             raise self.too_deep() from None
         return self.term(tree.body, depth=0)
@@ -86,6 +90,14 @@ class _Parser:
                 return self.constant(literal, value_of)
             case ast.Call(ast.Name(identifier), [], settings) if settings:
                 return self.in_world(self.name(identifier), settings, depth)
+            case ast.Call(ast.Name(identifier)) if identifier in _FUNCTIONS and identifier not in self.vocabulary.names:
+                raise self.error(f"there is no function {identifier}", _AS_A_SITE)
+            case ast.Subscript() | ast.Call(ast.Attribute()) | ast.BinOp(_, ast.Pow() | ast.Mod() | ast.FloorDiv()):
+                raise self.error("there is no indexing, and no arithmetic but + - * /", _AS_A_SITE)
+            case ast.BinOp(_, ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(ast.Invert()):
+                raise self.error("& | and ~ are not part of the language", "Write 'and', 'or' and 'not'.")
+            case ast.Compare(_, [ast.In() | ast.NotIn()]):
+                raise self.error("'in' is not part of the language", "Write it like X == 1 or X == 2.")
             case ast.Call(ast.Name()):
                 raise self.error("a world sets variables by name", "Write it like Y(X=1), with a single '='.")
             case ast.Compare(left, operators, rest) if all(type(op) in _COMPARISONS for op in operators):
@@ -112,8 +124,8 @@ class _Parser:
         raise self.error("it uses something that is not part of the language")
 
     def constant(self, literal: float | str, value_of: str | None) -> Constant:
-        if value_of is not None:
-            return Constant(self.vocabulary.number(value_of, literal))
+        if value_of is not None and not math.isnan(number := self.vocabulary.number(value_of, literal)):
+            return Constant(number)
         if isinstance(literal, str):
             raise self.error(f"the state {literal!r} belongs to no variable", "Write it like X == 'high'.")
         if abs(literal) > 1e300 or math.isnan(literal):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ppl_cf.errors import ImpossibleEvidenceError, QueryError, listing
 from ppl_cf.language.parser import parse, quote
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, conjuncts, same, variables
+from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, conjuncts, in_float64, same, variables
 from ppl_cf.language.vocabulary import Vocabulary
 
 
@@ -48,6 +48,10 @@ class Question:
         """All the evidence of a single row, as events."""
         values = [(variable, _constant(column[0])) for variable, column in self.observed.items()]
         return (*(Operation("==", pair) for pair in values), *self.events)
+
+    def in_float64(self) -> "Question":
+        """The question for a model in which no float32 rounding has to be allowed for."""
+        return replace(self, target=in_float64(self.target), events=tuple(map(in_float64, self.events)))
 
     def take(self, rows: np.ndarray | slice) -> "Question":
         """The question for some of its rows, without the variables that none of them observes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Operation:
 
     operator: str
     operands: tuple[Term, ...]
+    in_float64: bool = False  # whether no float32 rounding has touched the operands
 
 
 Term = Constant | Variable | Operation
@@ -38,10 +39,25 @@ World = tuple[tuple[str, Term], ...]
 
 
 def same(left: np.ndarray | float, right: np.ndarray | float) -> np.ndarray:
-    """Equality up to float32 rounding, so that 0.1 + 0.2 is 0.3. Whole numbers are compared exactly."""
+    """Equality up to float32 rounding, so that 0.1 + 0.2 is 0.3. Large sums that differ by a cent stay apart."""
     with np.errstate(invalid="ignore"):
-        gap = np.abs(np.subtract(left, right))
-        return np.equal(left, right) | (gap <= np.minimum(2.5e-7 * np.abs(right) + 1e-15, 0.25))
+        gap, rounding = np.abs(np.subtract(left, right)), 2.5e-7 * np.abs(right) + 1e-15
+        most = np.where(looks_rounded(left) | looks_rounded(right), 0.25, 2e-3) if np.any(rounding > 2e-3) else 2e-3
+        return np.equal(left, right) | (gap <= np.minimum(rounding, most))
+
+
+def looks_rounded(values: np.ndarray | float) -> np.ndarray:
+    """Whether a number is a float32 that needs most of its digits, as 0.1 does once it has been one."""
+    with np.errstate(all="ignore"):
+        return (
+            (np.float32(values) == np.float64(values))
+            & (np.frexp(values)[0] * 2**16 % 1 != 0)
+            & (np.mod(values, 1) != 0)
+        )
+
+
+def _same_in_float64(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.equal(left, right) | (np.abs(left - right) <= np.minimum(1e-10 * np.abs(right) + 1e-15, 2e-3))
 
 
 def _holds(value: np.ndarray) -> np.ndarray:
@@ -50,12 +66,12 @@ def _holds(value: np.ndarray) -> np.ndarray:
 
 # NaN stands for a site that does not exist in a run: no comparison with it holds.
 COMPARISONS: dict[str, Callable[..., np.ndarray]] = {
-    "==": same,
-    "!=": lambda a, b: ((a < b) | (a > b)) & ~same(a, b),
-    "<": lambda a, b: (a < b) & ~same(a, b),
-    ">": lambda a, b: (a > b) & ~same(a, b),
-    "<=": lambda a, b: (a < b) | same(a, b),
-    ">=": lambda a, b: (a > b) | same(a, b),
+    "==": lambda a, b, equal: equal(a, b),
+    "!=": lambda a, b, equal: ((a < b) | (a > b)) & ~equal(a, b),
+    "<": lambda a, b, equal: (a < b) & ~equal(a, b),
+    ">": lambda a, b, equal: (a > b) & ~equal(a, b),
+    "<=": lambda a, b, equal: (a < b) | equal(a, b),
+    ">=": lambda a, b, equal: (a > b) | equal(a, b),
 }
 LOGIC: dict[str, Callable[..., np.ndarray]] = {
     "and": lambda a, b: _holds(a) & _holds(b),
@@ -65,12 +81,23 @@ LOGIC: dict[str, Callable[..., np.ndarray]] = {
 OPERATORS = COMPARISONS | LOGIC | {"+": np.add, "neg": np.negative, "*": np.multiply, "/": np.divide}
 
 
-def apply(operator: str, *operands: np.ndarray) -> np.ndarray:
-    """Apply an operator to arrays of floats. Events come back as 0 and 1."""
-    function = OPERATORS[operator]
+def apply(operation: Operation, *operands: np.ndarray) -> np.ndarray:
+    """Apply an operation's operator to arrays of floats. Events come back as 0 and 1."""
+    function = OPERATORS[operation.operator]
+    if operation.operator in COMPARISONS:
+        function = partial(function, equal=_same_in_float64 if operation.in_float64 else same)
     with np.errstate(all="ignore"):
         result = function(*operands) if len(operands) == 1 else reduce(function, operands)
     return np.asarray(result, dtype=float)
+
+
+def in_float64(term: Term) -> Term:
+    """The term with comparisons that allow only for float64 rounding."""
+    if isinstance(term, Operation):
+        return Operation(term.operator, tuple(map(in_float64, term.operands)), in_float64=True)
+    if isinstance(term, Variable):
+        return Variable(term.name, tuple((name, in_float64(value)) for name, value in term.world))
+    return term
 
 
 def evaluate(term: Term, value_of: Callable[[Variable], np.ndarray]) -> np.ndarray:
@@ -79,7 +106,7 @@ def evaluate(term: Term, value_of: Callable[[Variable], np.ndarray]) -> np.ndarr
         return np.asarray(term.value, dtype=float)
     if isinstance(term, Variable):
         return np.asarray(value_of(term), dtype=float)
-    return apply(term.operator, *(evaluate(operand, value_of) for operand in term.operands))
+    return apply(term, *(evaluate(operand, value_of) for operand in term.operands))
 
 
 def is_event(term: Term) -> bool:

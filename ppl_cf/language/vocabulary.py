@@ -3,6 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +49,8 @@ class Vocabulary:
         """The number behind one value of a variable. NaN stands for a missing one."""
         labels = self.states.get(name, [])
         if isinstance(value, str):
+            if not value.strip() and value not in labels:
+                return np.nan
             return self._state_number(name, value, labels)
         if value is None or value is pd.NA:
             return np.nan
@@ -88,8 +91,14 @@ class Vocabulary:
         for spelling in (text, text.strip()):
             if spelling in labels:
                 return float(labels.index(spelling))
+        alike = [at for at, label in enumerate(labels) if label.strip().casefold() == text.strip().casefold()]
+        if len(alike) == 1:
+            return float(alike[0])
         if labels:
             raise QueryError(f"{name!r} has no state {text!r}. {suggestion(text, labels)}")
+        with suppress(ValueError):  # a column of numbers that was saved as text
+            if math.isfinite(float(text)):
+                return float(text)
         raise QueryError(
             f"{name!r} takes numbers, but got the text {text!r}. Give a number, or name its values with states=."
         )

@@ -126,17 +126,20 @@ def distributions(
 
 def _bars(ax: Axes, table: pd.DataFrame, colours: Sequence[str], event: bool) -> None:
     width, centres = 0.8 / table.shape[1], np.arange(len(table))
+    room = ax.bbox.width / ax.figure.dpi  # in inches
     for at, (label, colour) in enumerate(zip(table.columns, colours, strict=False)):
         bars = ax.bar(
             centres - 0.4 + width * (at + 0.5), table.iloc[:, at], width, color=colour, label=plain(label, 40)
         )
-        if table.size <= 8:
-            ax.bar_label(bars, fmt="%.3f" if table.size <= 4 else "%.2f", fontsize="small")
+        if room / table.size > 0.28:
+            ax.bar_label(bars, fmt="%.3f" if room / table.size > 0.5 else "%.2f", fontsize="small")
     labels = [
         ("false", "true")[value] if event else f"{value:.4g}" if isinstance(value, float) else value
         for value in table.index
     ]
-    ax.set_xticks(centres, [plain(label, 12) for label in labels])
+    crowded = max(min(len(str(label)), 12) for label in labels) * len(labels) > 11 * room
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    ax.set_xticks(centres, [plain(label, 12) for label in labels], **slant)
     ax.margins(y=0.1)
     ax.set_ylabel("probability")
     _legend(ax)
@@ -144,7 +147,7 @@ def _bars(ax: Axes, table: pd.DataFrame, colours: Sequence[str], event: bool) ->
 
 def _legend(ax: Axes) -> None:
     if ax.get_legend_handles_labels()[1]:
-        ax.set_ylim(top=ax.get_ylim()[1] * 1.2)
+        ax.set_ylim(top=ax.get_ylim()[1] + 0.2 * np.ptp(ax.get_ylim()))
         ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=4, columnspacing=1)
 
 
@@ -186,7 +189,10 @@ def _by_row(ax: Axes, answers: Mapping[str, Answer], colours: Sequence[str]) -> 
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
         ax.set_xticks([])
-    ax.legend(frameon=False, fontsize="small")
+    states = {value: last.background.label(value) for value in last.background.domain}
+    if any(isinstance(state, str) for state in states.values()):
+        ax.set_yticks(list(states), [plain(state, 12) for state in states.values()])
+    _legend(ax)
 
 
 def _is_single(answer: Answer) -> bool:

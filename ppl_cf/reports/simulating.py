@@ -1,5 +1,7 @@
 """Draw units from a model, into a table."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -10,7 +12,10 @@ from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.worlds import fit_shape
 from ppl_cf.language.terms import Constant, World
 from ppl_cf.session import Session
+from ppl_cf.structure import finite
 from ppl_cf.structure.program import Arrays, Tensors, blame_model
+from ppl_cf.structure.quantiles import quantiles
+from ppl_cf.structure.reader import Site
 from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
 
 MAX_CELLS = 10**9
@@ -43,11 +48,7 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
             elif site.name in fixed:
                 value = fixed[site.name].to(site.example.dtype)
             else:
-                value = (
-                    statement.computed
-                    if statement.kind == "deterministic"
-                    else statement.fn.expand(site.batch_shape).sample()
-                )
+                value = statement.computed if statement.kind == "deterministic" else _draw(site, statement.fn)
             valid = has_valid_parameters(statement.fn).all() | (statement.kind != "random" or site.name in action)
             values[site.name] = torch.where(valid, value.double(), torch.inf)
             return value.clone()
@@ -56,7 +57,10 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
         return values
 
     def work() -> Arrays:
-        with blame_model("while it was sampled", "Check that its mechanisms accept the values in do."):
+        with blame_model(
+            "while it was sampled",
+            f"Check that its mechanisms accept {'the values in do' if world else 'every value'}.",
+        ):
             return structure.run_units(unit, draws, max(count, 1))
 
     record, columns = session.run(work, seed), {}
@@ -70,6 +74,19 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
             label = f"{name}[{', '.join(map(str, element))}]" if element else name
             columns[label] = _column(values[:, *element], session.states.get(name, []))
     return pd.DataFrame(columns)
+
+
+def _draw(site: Site, fn: Any) -> torch.Tensor:
+    """Through normal noise where possible: many of torch's own samplers cannot be batched."""
+    if site.categories:
+        edges = finite.edges(finite.probabilities(fn, site.categories))
+        value = finite.monotone_choice(edges, torch.randn(site.batch_shape))
+        value = value[..., None] == torch.arange(site.categories) if site.event_dim else value
+    elif law := quantiles(fn):
+        value = law.value(torch.randn(site.shape, dtype=torch.float64))
+    else:
+        value = fn.expand(site.batch_shape).sample()
+    return value.to(site.example.dtype)
 
 
 def _column(values: np.ndarray, states: list[str]) -> np.ndarray | pd.Categorical:

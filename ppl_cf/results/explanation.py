@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from matplotlib.axes import Axes
 
+_NO_SCALAR_NOISE = "There is no scalar noise to list. To see a vector site given the evidence, query it by name."
+
 
 class Explanation(Report):
     """The result of `SCM.explain`.
@@ -78,7 +80,7 @@ class Explanation(Report):
             and "evidence_probability" in answer.diagnostics
         ):
             blocks.append(f"The evidence has probability {answer.diagnostics['evidence_probability']:.5g}.")
-        blocks.append(self.abduction.set_index(["noise", "value"]))
+        blocks.append(self.abduction.set_index(["noise", "value"]) if self.noises else _NO_SCALAR_NOISE)
         if self._left_out:
             blocks.append(f"{self._left_out:,} more noises are not shown.")
         blocks += ["", "2. Action: the mechanisms replaced"]
@@ -92,4 +94,6 @@ class Explanation(Report):
             blocks.append(answer.probs.to_frame())
         if isinstance(answer.mean, float):
             blocks.append(f"The mean of {answer.question.target_text} is {with_error(answer.mean, answer.mcse)}.")
+        else:
+            blocks.append(pd.DataFrame({answer.question.target_text: answer.mean.ravel()}).rename_axis("element"))
         return answer.question.text, blocks + [f"Assumes {assumption}." for assumption in answer.assumptions]

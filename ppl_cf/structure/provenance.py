@@ -29,10 +29,24 @@ _SHAPED_LIKE_FIRST = {
     "new_full",
     "new_tensor",
 }
+_LIKE_SECOND = {"type_as", "expand_as", "view_as", "reshape_as"}
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "gumbel_softmax"),
     *("bernoulli", "normal", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
     *("bernoulli_", "normal_", "uniform_", "exponential_", "random_", "cauchy_", "geometric_", "log_normal_"),
+}
+# Strictly monotone, or constant, in each of their real arguments; division only in its first.
+_MONOTONE = {
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "div", "truediv", "neg", "sqrt", "where"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "logit", "sigmoid", "expit", "tanh", "atan", "sinh", "asinh"),
+    *("erf", "softplus", "logaddexp", "getitem", "get", "stack", "cat", "unbind", "reshape", "view", "flatten"),
+    *("squeeze", "unsqueeze", "expand", "expand_as", "transpose", "clone", "detach", "contiguous", "to", "float"),
+    *("double", "as_tensor", "type_as"),
+}
+# These may turn, but have no corner, jump or flat stretch, and do not go round.
+_SMOOTH = _MONOTONE | {
+    *("rdiv", "rtruediv", "reciprocal", "pow", "rpow", "square", "softmax", "logsumexp"),
+    *("matmul", "rmatmul", "linear", "dot", "einsum", "sum", "mean", "cumsum", "prod"),
 }
 # The shape of the result tells on the contents, and shapes are read freely.
 _SHAPE_FROM_CONTENTS = {
@@ -51,6 +65,9 @@ class Provenance(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.escaped: Sources = NONE
+        self.kinked: set[str] = set()  # sites whose values went through an operation that may not be smooth
+        self.turned: set[str] = set()  # or through one that is smooth but may not be monotone
+        self.saw_float32 = False
         self._sources: dict[int, Sources] = {}
         self._written: dict[int, Sources] = {}  # by the base of the views that were changed in place
         self._keep_alive: list[torch.Tensor] = []  # so that no id is used twice
@@ -88,13 +105,19 @@ class Provenance(TorchFunctionMode):
         if func in _METADATA:
             return result
         name = getattr(func, "__name__", "")
-        sources = self.sources(args[1:] if name in _SHAPED_LIKE_FIRST else args)
+        self.saw_float32 = self.saw_float32 or any(getattr(arg, "dtype", None) is torch.float32 for arg in args)
+        if name == "broadcast_tensors":  # each output has the contents of one input
+            for given, output in zip(args, result, strict=True):
+                self.mark(output, self.sources([given]))
+            return result
+        sources = self.sources(args[1:] if name in _SHAPED_LIKE_FIRST else args[:1] if name in _LIKE_SECOND else args)
         if kwargs:
             sources |= self.sources(kwargs.values())
         if name in _RANDOM or ("dropout" in name and kwargs.get("training")):
             sources |= {STRAY_RANDOMNESS}
         if not sources:
             return result
+        self._note_shape(name.strip("_"), sources, [*args, *kwargs.values()], result, "rounding_mode" in kwargs)
 
         in_place = name == "__setitem__" or (name.endswith("_") and bool(args) and result is args[0])
         if in_place or kwargs.get("out") is not None or kwargs.get("inplace"):
@@ -112,6 +135,19 @@ class Provenance(TorchFunctionMode):
         elif name == "__getitem__":
             self.escaped |= self.sources(_shaping(args[1]))
         return result
+
+    def _note_shape(self, name: str, sources: Sources, args: list[Any], result: Any, rounds: bool) -> None:
+        """Record whose values may have been bent, and how."""
+        if rounds or name not in _SMOOTH or (isinstance(result, torch.Tensor) and not result.is_floating_point()):
+            self.kinked.update(sources)
+        elif name not in _MONOTONE:
+            self.turned.update(sources)
+        elif len(args) > 1 and not sources <= self.turned:
+            # A value that meets itself again, as in `u - tanh(3 * u)`, can turn round.
+            seen = sources if "div" in name else self.sources(args[:1])
+            for own in (self.sources([arg]) for arg in args[1:]):
+                self.turned.update(own & seen)
+                seen |= own
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:

@@ -72,9 +72,12 @@ def _transformed(fn: Any) -> Quantiles | None:
     if base is None:
         return None
     inverse = base.noise if transform.bijective else None
+    sign: Any = 1  # a decreasing transform turns the base's quantiles round
+    with suppress(NotImplementedError):
+        sign = 1 if fn.event_shape else transform.sign
     return Quantiles(
-        lambda noise: transform(base.value(noise)),
-        None if inverse is None else lambda value, spare: inverse(transform.inv(value), spare),
+        lambda noise: transform(base.value(sign * noise)),
+        None if inverse is None else lambda value, spare: sign * inverse(transform.inv(value), spare),
     )
 
 
@@ -120,19 +123,35 @@ def _through_scipy(family: str, *parameters: Any, discrete: bool) -> Quantiles:
         inside = call(_method("pmf"), value) if discrete else torch.zeros(())
         return noise_between(call(_method("cdf"), value - int(discrete)), inside, call(_method("sf"), value), spare)
 
-    return Quantiles(partial(call, _quantile), noise)
+    return Quantiles(partial(call, _count_quantile if discrete else _quantile), noise)
 
 
 def _method(name: str) -> Callable[..., np.ndarray]:
     from scipy import stats
 
-    return lambda family, *arguments: getattr(getattr(stats, family), name)(*arguments)
+    return lambda family, *arguments, **options: getattr(getattr(stats, family), name)(*arguments, **options)
 
 
 def _quantile(family: str, noise: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
     tail, value = _method("sf")("norm", np.abs(noise)), np.empty(noise.shape)
     for name, side in (("ppf", noise <= 0), ("isf", ~(noise <= 0))):
         value[side] = _method(name)(family, tail[side], *(parameter[side] for parameter in parameters))
+    return value
+
+
+def _count_quantile(family: str, noise: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+    """Checking a Cornish-Fisher guess against the CDF is many times quicker than SciPy's search, which gets the rest."""
+    mean, variance, skew = _method("stats")(family, *parameters, moments="mvs")
+    value, level = (
+        np.round(mean + np.sqrt(variance) * (noise + skew * (noise**2 - 1) / 6)).clip(min=0),
+        _method("cdf")("norm", noise),
+    )
+    fits = (_method("cdf")(family, value - 1, *parameters) < level) & (
+        level <= _method("cdf")(family, value, *parameters)
+    )
+    rest = ~fits | (noise > 4)  # the CDF is too coarse in the upper tail
+    value = np.asarray(value)
+    value[rest] = _quantile(family, noise[rest], *(parameter[rest] for parameter in parameters))
     return value
 
 

@@ -77,6 +77,9 @@ class Reader:
         self.program = program
         self.sites: dict[str, Site] = {}
         self.escaped: Sources = NONE
+        self.kinked: set[str] = set()
+        self.turned: set[str] = set()
+        self.uses_float32 = False
 
     def run(self, choose: Callable[[Statement], torch.Tensor | None] = lambda _: None) -> dict[str, torch.Tensor]:
         """Run once and return the values. Where `choose` gives None, a site takes a value of its own."""
@@ -110,6 +113,9 @@ class Reader:
         if drew or STRAY_RANDOMNESS in tracker.escaped:
             raise stray_randomness("The model")
         self.escaped |= tracker.escaped
+        self.kinked |= tracker.kinked
+        self.turned |= tracker.turned
+        self.uses_float32 |= tracker.saw_float32 or any(value.dtype == torch.float32 for value in values.values())
         return values
 
     def _note(self, statement: Statement, tracker: Provenance) -> Site:
@@ -210,7 +216,8 @@ def _describe(statement: Statement) -> Site:
 
 def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -> Sources:
     """The sites behind a distribution that may keep its parameters anywhere: those that its density reads."""
-    escaped_before, tracker.escaped = tracker.escaped, NONE
+    before = tracker.escaped, tracker.kinked
+    tracker.escaped, tracker.kinked = NONE, set()
     tracker.resume()
     try:
         density = statement.fn.log_prob(site.example)
@@ -219,5 +226,5 @@ def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -
     finally:
         tracker.pause()
     sources = tracker.sources([density, *vars(statement.fn).values()]) | tracker.escaped
-    tracker.escaped = escaped_before
+    tracker.escaped, tracker.kinked = before
     return sources
