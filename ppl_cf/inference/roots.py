@@ -32,6 +32,7 @@ class TooManyRoots(Exception):
     pass
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def find_roots(
     gap: Callable[[np.ndarray], np.ndarray], rounding: np.ndarray, slack: float, how: Resolution
 ) -> np.ndarray:

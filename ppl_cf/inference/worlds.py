@@ -47,5 +47,6 @@ def fit_shape(values: np.ndarray, name: str, shape: tuple[int, ...], rows: int) 
         return np.broadcast_to(values.reshape(len(values), *(1,) * (len(shape) - len(given)), *given), (rows, *shape))
     except ValueError:
         raise QueryError(
-            f"The site {name!r} has shape {shape}, but its value has shape {given}. Give one of its shape."
+            f"The site {name!r} has shape {shape}, but its value has shape {given}. Give one of its shape. For an "
+            "action that differs by row, write it in terms of the row, as in Y(X=2 * X + 1)."
         ) from None

@@ -140,7 +140,7 @@ def _quantile(family: str, noise: np.ndarray, *parameters: np.ndarray) -> np.nda
 
 
 def _count_quantile(family: str, noise: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
-    """Checking a Cornish-Fisher guess against the CDF is many times quicker than SciPy's search, which gets the rest."""
+    """Check a Cornish-Fisher guess against the CDF. SciPy's search, which is far slower, gets the misses."""
     mean, variance, skew = _method("stats")(family, *parameters, moments="mvs")
     value, level = (
         np.round(mean + np.sqrt(variance) * (noise + skew * (noise**2 - 1) / 6)).clip(min=0),

@@ -26,6 +26,14 @@ class Diagram:
     def ordered(self, names: Collection[str]) -> Names:
         return tuple(name for name in self.parents if name in names)
 
+    def drawing(self) -> nx.DiGraph:
+        """The graph, marked up for `plot_graph`."""
+        graph = nx.DiGraph(self.parents).reverse()
+        for children in self.hidden:
+            graph.add_node(children, role="noise", label="hidden")
+            graph.add_edges_from((children, child) for child in self.ordered(children))
+        return graph
+
     def ancestors(self, names: Iterable[str], within: Collection[str] | None = None) -> set[str]:
         """The names and all their ancestors, along paths that stay `within` a set."""
         found = set(names)

@@ -22,6 +22,8 @@ from ppl_cf.study.labels import StudyVocabulary
 from ppl_cf.study.samples import read_samples
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from ppl_cf.scm import SCM
 
 
@@ -141,6 +143,18 @@ class Study(Report):
         from ppl_cf.study.posterior import fit_posterior  # bounds need no torch
 
         return fit_posterior(self._evidence, method, num_samples, concentration, seed, progress_bar)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the graph as it was read, with a node for each hidden cause.
+
+        Examples
+        --------
+        >>> table = pd.DataFrame({"X": [0, 0, 1, 1], "Y": [0, 1, 0, 1]})
+        >>> ax = cf.Study("X -> Y; X <-> Y", table).plot()
+        """
+        from ppl_cf.plots.graphs import plot_graph
+
+        return plot_graph(self._evidence.diagram.drawing(), ax)
 
     def _read_assumptions(self, assume: Iterable[str] | str | None) -> dict[str, Term]:
         if not isinstance(assume, Iterable | None):
