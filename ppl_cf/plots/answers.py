@@ -146,9 +146,10 @@ def _bars(ax: Axes, table: pd.DataFrame, colours: Sequence[str], event: bool) ->
 
 
 def _legend(ax: Axes) -> None:
-    if ax.get_legend_handles_labels()[1]:
+    if labels := ax.get_legend_handles_labels()[1]:
+        columns = 4 if sum(len(label) + 6 for label in labels) < 17 * ax.bbox.width / ax.figure.dpi else 2
         ax.set_ylim(top=ax.get_ylim()[1] + 0.2 * np.ptp(ax.get_ylim()))
-        ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=4, columnspacing=1)
+        ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=columns, columnspacing=1)
 
 
 def _by_row(ax: Axes, answers: Mapping[str, Answer], colours: Sequence[str]) -> None:
