@@ -73,24 +73,24 @@ def cell(value):
 def run_ihdp(folder):
     problems = [ihdp(folder, replication) for replication in range(1, 101)]
     ours = scores(OURS, problems)
-    rows = {f"{OURS}, {a + 1}-{b}": ours[a:b].mean() for a, b in ((0, 100), (20, 100), (0, 5))}
-    show("IHDP", rows | {f"{name}, 1-5": scores(name, problems[:5]).mean() for name in PEERS})
+    rows = {f"{OURS}, {a + 1}-{b}": ours[a:b].mean() for a, b in ((0, 100), (20, 100), (0, 10))}
+    show("IHDP", rows | {f"{name}, 1-10": scores(name, problems[:10]).mean() for name in PEERS})
 
 
 def run_acic(folder):
-    problems, varying = [acic(folder, instance) for instance in range(1, 6)], [0, 3, 4]
+    problems = [acic(folder, instance) for instance in range(1, 6)]
     ours = scores(OURS, problems)
     rows = {f"{OURS}, {place + 1}": row for place, row in ours.iterrows()}
-    rows |= {f"{OURS}, all five": ours.mean(), f"{OURS}, 1, 4 and 5": ours.loc[varying].mean()}
+    rows[f"{OURS}, all five"] = ours.mean()
     for name in list(PEERS)[1:]:  # an exact Gaussian process is too slow at this size
-        rows[f"{name}, 1, 4 and 5"] = scores(name, [problems[place] for place in varying]).mean()
+        rows[f"{name}, all five"] = scores(name, problems).mean()
     show("ACIC 2016", rows)
 
 
 def run_simulations(folder):
     rows = {}
     for kind in KINDS:
-        problems = [simulate(kind, seed) for seed in range(3)]
+        problems = [simulate(kind, seed) for seed in range(3, 6)]  # the defaults were chosen on seeds 0 to 2
         ours = scores(OURS, problems).mean()
         peers = {name: scores(name, problems).error.mean() for name in PEERS}
         ratio = ours.error / min(peers.values())
@@ -111,10 +111,16 @@ def run_real(folder):
 
     def add(name, frame, treatment, outcome, references, kind="ATE"):
         model, seconds = timed(fit, frame, treatment, outcome)
+        check = np.nan
+        if not isinstance(references, dict):
+            x = frame.drop(columns=[treatment, outcome])
+            x, t = x.fillna(x.median()).to_numpy(float), frame[treatment].to_numpy()
+            predict = PEERS["BART"](x, t, frame[outcome].to_numpy(float))
+            check = predict(x[t == 1] if kind == "ATT" else x)[0].mean()
         for contrast, effect in model.summary().effects.xs(kind, level=1).iterrows():
             reference = references[contrast] if isinstance(references, dict) else references
             label = f"{name}: {kind} on {outcome}" + (f", {contrast}" if isinstance(references, dict) else "")
-            rows[label] = {**effect.drop("sd"), "reference": reference, "seconds": seconds}
+            rows[label] = {**effect.drop("sd"), "reference": reference, "BART": check, "seconds": seconds}
 
     jobs, nhefs = (pd.read_csv(folder / "real" / name) for name in ("jobs.csv", "nhefs.csv"))
     baseline = ["treat", "age", "education", "black", "hispanic", "married", "nodegree", "re75"]
@@ -168,12 +174,12 @@ def run_balance(folder):
     show("Balance", rows)
 
 
-def run_million(folder):
-    problem = simulate("smooth", 0, rows=1_000_000, columns=30)
+def million(kind):
+    problem = simulate(kind, 0, rows=1_000_000, columns=30)
     model, fitting = timed(fit, *problem.training())
     effect, scoring = timed(model.effect, problem.x)
     (lower, upper), bounding = timed(model.effect_interval, problem.x)
-    row = {
+    return {
         "fit, s": fitting,
         "effect, s": scoring,
         "effect_interval, s": bounding,
@@ -181,7 +187,10 @@ def run_million(folder):
         "error": rms(effect - problem.effect),
         "coverage": np.mean((lower <= problem.effect) & (problem.effect <= upper)),
     }
-    show("A million rows", {"smooth, 30 covariates": row})
+
+
+def run_million(folder):
+    show("A million rows", {kind: million(kind) for kind in ("smooth", "network")})
 
 
 SECTIONS = {name.removeprefix("run_"): function for name, function in globals().items() if name.startswith("run_")}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, logit, ndtr
 
 
 class Problem(NamedTuple):
@@ -99,9 +99,39 @@ def skewed(x, rng):
     return 0.6 * x[0], baseline, baseline * expit(2 * x[3])
 
 
+def additive(x, rng):
+    """Every covariate adds a curve of its own."""
+
+    def draw():
+        return sum(rng.normal() * np.sin(rng.uniform(0.7, 2) * column + rng.uniform(0, 6)) for column in x) / np.sqrt(5)
+
+    baseline = draw()
+    return 0.5 * baseline, 2 * baseline, 1 + draw()
+
+
+def borderline(x, rng):
+    """The effect varies by about as much as 1,000 rows can detect, along the confounders."""
+    u = ndtr(x)
+    risk, effect = np.sin(np.pi * u[0] * u[1]), (u[0] + u[1]) / 2
+    return logit(risk.clip(0.1, 0.9)), risk + 2 * (u[2] - 0.5) ** 2 + u[3] + (u[4] - effect) / 2, effect
+
+
 KINDS = {
     kind.__name__: kind
-    for kind in (smooth, piecewise, dense, radial, confounded, constant, null, faint, network, skewed)
+    for kind in (
+        smooth,
+        piecewise,
+        dense,
+        radial,
+        confounded,
+        constant,
+        null,
+        faint,
+        network,
+        skewed,
+        additive,
+        borderline,
+    )
 }
 
 

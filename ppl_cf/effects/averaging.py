@@ -7,7 +7,8 @@ from ppl_cf.effects.representation import Surface
 from ppl_cf.effects.search import Rows, Search
 
 DRAWS_PER_STATE, STATES_PER_STRETCH = 16, 6
-WIDENING, KERNEL_WIDENING = 0.15, 0.35
+# Extra spread for a draw's average over the rows, for its variation between rows, and for that with a learned metric.
+_MEAN_WIDENING, _WIDENING, _KERNEL_WIDENING = 0.07, 0.15, 0.35
 
 
 def average(
@@ -49,28 +50,24 @@ def _stretch(search: Search, states: int, goes_on: bool, bar: tqdm) -> tuple[Sur
             # Draws come in opposite pairs, so that their mean is the exact one.
             deviations = layer.by_arm(layer.deviations(DRAWS_PER_STATE // 2, search.rng))
             draws += [search.weights_of(layer)[..., None] + sign * deviations for sign in (1, -1)]
-            noise += [
-                sampler.draw_noise(layer, DRAWS_PER_STATE)
-                if search.likelihood.has_noise
-                else np.ones((len(deviations), DRAWS_PER_STATE))
-            ]
+            noise.append(sampler.draw_noise(layer, DRAWS_PER_STATE))
             learned_metric = any(name in ("kernel 0", "kernel 1") for name, _ in search.state.on)
-            widening.append(KERNEL_WIDENING if learned_metric else WIDENING)
+            widening.append(_KERNEL_WIDENING if learned_metric else _WIDENING)
         bar.update()
     weights, constant = np.concatenate(draws, axis=2), search.representation.tilt_count
 
     # The metrics and the candidates were chosen on these same rows, which the draws do not reflect. So widen
-    # how each draw varies between rows; its average over them hardly depends on those choices.
+    # how each draw varies between rows, and less so its average over them, which depends less on those choices.
     sums = sampler.gram.xx[:, constant].sum(0)
-    extra = np.repeat(widening, DRAWS_PER_STATE) * (weights - weights.mean(2, keepdims=True))
-    extra[:, constant] -= sums / sums[constant] @ extra
-    weights += extra
+    by_draw, deviations = np.repeat(widening, DRAWS_PER_STATE), weights - weights.mean(2, keepdims=True)
+    weights += by_draw * deviations
+    weights[:, constant] -= (by_draw - _MEAN_WIDENING) * (sums / sums[constant] @ deviations)
     if search.likelihood.has_noise:
         weights[:, constant] += _cut_means(search, weights.shape[2])
     surface = Surface(search.representation, weights).pruned()
     if goes_on:
         search.adopt(sampler, layer)
-    return surface, np.sqrt(np.hstack(noise))
+    return surface, np.sqrt(np.hstack(noise)) if search.likelihood.has_noise else np.ones(weights.shape[::2])
 
 
 def _cut_means(search: Search, draws: int) -> np.ndarray:

@@ -320,7 +320,7 @@ class BalancingNet(_Balancing):
     """
 
     _shown = ("layers", "alpha", "gamma", "seed")
-    _learning_rate, _weight_decay = 0.005, 1e-3
+    _learning_rate, _weight_decay = 0.01, 1e-3
 
     def __init__(
         self,
@@ -329,7 +329,7 @@ class BalancingNet(_Balancing):
         units: int = 25,
         alpha: float = 1.0,
         gamma: float = 0.0,
-        steps: int = 2000,
+        steps: int = 600,
         seed: int | None = None,
         progress_bar: bool = True,
     ):

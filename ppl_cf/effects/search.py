@@ -184,7 +184,8 @@ class Search:
         prices = [*learned.kernel_prices, 0.0]
         useful = [k for k, metric in enumerate(metrics) if metric.max() > 0.12 or prices[k] > 3 or k == 2]
         self.kernel_prices = {f"kernel {k}": prices[k] for k in useful}
-        kernels: list[Kernel | Additive] = [self._kernel(metrics[k], MAX_CENTRES[k]) for k in useful]
+        room = np.clip(np.sqrt(self.x.shape[1] / 5000), 1, 2)  # more rows resolve finer detail
+        kernels: list[Kernel | Additive] = [self._kernel(metrics[k], int(room * MAX_CENTRES[k])) for k in useful]
         graded = [column for column in np.argsort(-influence) if len(self.grower.knots[column]) > 8]
         if len(graded) > 2:
             self.kernel_prices["additive"] = 0.0
@@ -255,7 +256,7 @@ class Search:
     def _kernel(self, relevance: np.ndarray, most: int) -> Kernel:
         """Choose centres that span the rows in the learned metric, by a pivoted Cholesky factor."""
         columns = np.flatnonzero(relevance >= min(0.7 / len(relevance), relevance.max()))
-        points = self.x[columns][:, self.rng.permutation(self.x.shape[1])[:500]]
+        points = self.x[columns][:, self.rng.permutation(self.x.shape[1])[: max(500, 4 * most)]]
         inner = smooth.kernel(*map(torch.tensor, (points, points, relevance[columns]))).numpy()
         root, order, rank, _ = lapack.dpstrf(inner, tol=1e-5, lower=True)
         rank = min(rank, 2 * most)

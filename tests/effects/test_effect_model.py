@@ -170,6 +170,23 @@ def test_finds_a_curved_direction_and_balance_turns_it_away_from_the_confounder(
     assert gap(balanced) < gap(plain) / 2
 
 
+def test_a_sum_of_curves_is_recovered_and_survives_saving(tmp_path):
+    rng = np.random.default_rng(0)
+    x, t = rng.normal(size=(700, 12)), rng.integers(2, size=700)
+    effect = np.sin(1.8 * x + np.arange(12)).sum(1) / np.sqrt(6)
+    model = fit(x, t, t * effect + rng.normal(0, 0.5, 700))
+    assert rms(model.effect() - effect) < 0.33 * effect.std()
+    model.save(tmp_path / "model")
+    assert np.array_equal(cf.EffectModel.load(tmp_path / "model").effect(), model.effect())
+
+
+def test_an_effect_on_the_log_of_a_skewed_covariate():
+    rng = np.random.default_rng(0)
+    log_income, t = rng.normal(size=500), rng.integers(2, size=500)
+    model = fit(np.exp(log_income), t, t * log_income + rng.normal(0, 0.3, 500))
+    assert rms(model.effect() - log_income) < 0.12
+
+
 def test_rare_large_outcomes_count_in_full():
     rng = np.random.default_rng(0)
     t = rng.integers(2, size=1500)

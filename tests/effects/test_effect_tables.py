@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -67,7 +68,8 @@ REFUSED = {
     "'t' .* continuous": {"t": rng.normal(size=ROWS)},
     "'t' is 'treatd' in only 1": {"t": CLEAN.t.map({0: "control", 1: "treated"}).mask(CLEAN.index == 3, "treatd")},
     "'y' is 2 in every row": {"y": 2},
-    "'y' should hold numbers": {"y": np.where(ODD, "good", "bad")},
+    "'y' .* do not say which is the event": {"y": np.where(ODD, "good", "bad")},
+    "'y' should hold numbers": {"y": CLEAN.y.map("{} kg".format)},
     "'age' is infinite": {"age": CLEAN.age.fillna(np.inf)},
     "'age' should hold numbers.*'old'": {"age": CLEAN.age.astype(object).fillna("old")},
     "'pay' should hold numbers": {"pay": [f"${1000 + row % 30:,}" for row in range(ROWS)]},
@@ -95,6 +97,8 @@ def test_bad_arguments():
         read(CLEAN, outcome=CLEAN.y[::-1])
     with pytest.raises(cf.DataError, match="More than one column is named 'age'"):
         read(CLEAN.rename(columns={"city": "age"}))
+    with pytest.raises(cf.DataError, match="read_csv"):
+        read("table.csv")
     with pytest.raises(cf.TooLargeError, match="1,001 columns"):
         read(rng.normal(size=(ROWS, 1001)), CLEAN.t, CLEAN.y)
 
@@ -102,6 +106,11 @@ def test_bad_arguments():
 def test_arrays_and_series_stand_for_names():
     assert_same(read(CLEAN, CLEAN.t, CLEAN.y), read(CLEAN))
     assert_same(read(CLEAN.iloc[:, :3].to_numpy(), CLEAN.t.tolist(), CLEAN[["y"]].to_numpy()), read(CLEAN))
+
+
+def test_tensors_may_carry_gradients():
+    x, y = (torch.tensor(CLEAN[name].to_numpy(), requires_grad=True) for name in ("age", "y"))
+    assert_same(read(x, CLEAN.t, y), read(CLEAN, covariates=["age"]))
 
 
 def test_a_listed_covariate_is_not_taken_for_an_identifier():
@@ -135,6 +144,18 @@ def test_dates_decode_as_dates():
     days = HARMLESS["dates"]["age"]
     schema, units = read(CLEAN.assign(age=days))
     assert (schema.covariates.decode("age", units.x) - days).abs().max() < pd.Timedelta(minutes=5)
+
+
+def test_numbers_are_not_taken_for_dates():
+    schema, _ = read(CLEAN.assign(**HARMLESS["dates"]))
+    assert schema.read_covariates(CLEAN.assign(**HARMLESS["dates as text"]))[1].max() == 0
+    with pytest.raises(cf.DataError, match="'age' holds numbers, but held dates"):
+        schema.read_covariates(CLEAN)
+
+
+def test_an_accent_matches_however_it_is_composed():
+    city = CLEAN.city.replace("rome", "z\u00fcrich")
+    assert_same(read(CLEAN.assign(city=city.where(ODD, city.str.normalize("NFD")))), read(CLEAN))
 
 
 def test_an_outlier_does_not_flatten_the_other_values():
