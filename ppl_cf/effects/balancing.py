@@ -239,8 +239,9 @@ class _Balancing(Estimator):
         if self.gamma:
             rows = batches.unique()
             neighbours_y[rows] = y[nearest_opposite(x, t, rows)]
+        # With the default alpha of 0.99, the first steps are ten times the learning rate.
         optimiser = torch.optim.RMSprop(
-            network.parameters(), self._learning_rate, weight_decay=self._weight_decay, foreach=True
+            network.parameters(), self._learning_rate, alpha=0.9, weight_decay=self._weight_decay, foreach=True
         )
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.steps)
         with progress(self.steps, "Fitting", self.progress_bar) as bar:
@@ -320,7 +321,7 @@ class BalancingNet(_Balancing):
     """
 
     _shown = ("layers", "alpha", "gamma", "seed")
-    _learning_rate, _weight_decay = 0.01, 1e-3
+    _learning_rate, _weight_decay = 0.02, 3e-3
 
     def __init__(
         self,

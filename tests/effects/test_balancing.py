@@ -62,9 +62,7 @@ def test_alpha_moves_weight_off_the_imbalanced_covariate():
 
 
 def test_only_layers_after_the_treatment_let_the_effect_vary():
-    deep, flat = (
-        cf.BalancingNet(shape, steps=300, seed=0).fit(X, treatment=T, outcome=Y) for shape in [(2, 2), (4, 0)]
-    )
+    deep, flat = (cf.BalancingNet(shape, seed=0).fit(X, treatment=T, outcome=Y) for shape in [(2, 2), (4, 0)])
     assert np.sqrt(np.mean((deep.effect(X) - EFFECT) ** 2)) < 0.4 * EFFECT.std()
     assert flat.effect(X).std() < 1e-9
     assert flat.ate() == pytest.approx(2, abs=0.4)
