@@ -19,7 +19,7 @@ import numpy as np
 import pyro
 from pyro import poutine
 
-from ppl_cf.inference.evidence import weigh_events, weigh_observations
+from ppl_cf.inference.evidence import fill_gaps, weigh_events, weigh_observations
 from ppl_cf.inference.mechanisms import ForgetObservations, as_trace, run_world
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
@@ -46,7 +46,8 @@ def abduct(problem: Problem, units: Units) -> Units:
     """Step 1: weigh each unit by the probability of its noise and of the evidence."""
     # No setting of continuous noise hits an observed value by chance: that noise is solved for.
     units, solved = problem.solve(units) if problem.solve else (units, {})
-    factual = run_conditioned(problem, units, problem.evidence_of(units.group) | solved)
+    units, evidence = fill_gaps(problem, units)
+    factual = run_conditioned(problem, units, evidence | solved)
     return weigh_observations(problem, replace(units, runs={FACTUAL: factual}))
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ppl_cf.inference.atoms import continuous_targets
 from ppl_cf.inference.candidates import Trial, own_noise, paths_to, try_candidates
-from ppl_cf.inference.evidence import Unsolved
+from ppl_cf.inference.evidence import Atom, Unsolved
 from ppl_cf.inference.inversion import Equation, Solver
-from ppl_cf.inference.piecewise import Atom, Search
+from ppl_cf.inference.piecewise import Search
 from ppl_cf.inference.problem import Problem
 from ppl_cf.structure.program import Arrays
 from ppl_cf.structure.structure import reach
@@ -52,7 +52,7 @@ class Lessons:
 def plan_solving(problem: Problem, lessons: Lessons, rng: np.random.Generator) -> None:
     """Give the problem a solver, if it has such evidence."""
     targets, lessons.used = continuous_targets(problem, lessons.atoms), {}
-    causes = problem.structure.causes
+    problem.atoms, causes = lessons.atoms, problem.structure.causes
     ancestors = {name: reach(causes(name), causes, avoid=problem.known) for name in targets}
     sources = {name: set(filter(problem.is_continuous, ancestors[name])) for name in targets}
     remaining = [name for name in targets if sources[name]]

@@ -111,6 +111,15 @@ def weighted_sum(weights: Sequence[float], parts: Sequence[Estimate]) -> Estimat
     return replace(weakest, mean=mean, mcse=mcse, failures=failures, assumptions=_all_assumptions(parts))
 
 
+def spread_and_error(means: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split the variance over posterior draws, along axis 1, into the answer's own and the Monte Carlo error's.
+
+    The first is never put below what the draws could have detected.
+    """
+    total, error = means.var(axis=1), (errors**2).mean(axis=1)
+    return np.minimum(np.maximum(total - error, error * np.sqrt(2 / means.shape[1])), total), error
+
+
 def _all_assumptions(parts: Sequence[Estimate]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(assumption for part in parts for assumption in part.assumptions))
 

@@ -10,6 +10,7 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import COMPARISONS, Operation, Term, same, variables
+from ppl_cf.structure.program import Arrays
 
 
 class Unsolved(ModelError):
@@ -21,6 +22,26 @@ class Unsolved(ModelError):
             "answer to a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
         )
         self.names, self.is_flat = names, is_flat
+
+
+class Atom(Unsolved):
+    """Where `where` holds, the evidence on a site has a probability and not just a density."""
+
+    def __init__(self, name: str, where: np.ndarray) -> None:
+        super().__init__([name])
+        self.where = where
+
+
+def fill_gaps(problem: Problem, units: Units) -> tuple[Units, Arrays]:
+    """The values to condition on. Where a site is observed in part, the rest takes the values listed for it."""
+    evidence = problem.evidence_of(units.group)
+    for (name, world), listed in units.chosen.items():
+        if not world and name in problem.observed:
+            seen = np.asarray(evidence.get(name, problem.sites[name].observation))
+            clashes = np.abs(listed - seen) > 0  # the parts of a plate are listed together, observed or not
+            units = units.weighed(violation=by_part(problem, clashes, name in problem.per_unit))
+            evidence[name] = np.where(np.isnan(seen), listed, seen)
+    return units, evidence
 
 
 def weigh_observations(problem: Problem, units: Units) -> Units:
@@ -42,7 +63,22 @@ def weigh_observations(problem: Problem, units: Units) -> Units:
             if (plausible & (by_part(problem, gaps * was_solved, per_unit) > 0)).any():
                 raise Unsolved([name])
         units = units.weighed(violation=by_part(problem, gaps, per_unit))
+    for name in problem.evidence:
+        if problem.sites[name].is_mixed and problem.is_continuous(name):
+            units = _prefer_atoms(problem, units, name)
     return units
+
+
+def _prefer_atoms(problem: Problem, units: Units, name: str) -> Units:
+    """If a branch that computes a site can give its observed value, one that draws it has no chance."""
+    shape, rows = problem.evidence[name].shape, units.group // problem.draw_count
+    computed = units.runs[FACTUAL].get(("computed", name), np.full((len(units), *shape[1:]), np.nan))
+    known, seen = problem.atoms.get(name, np.zeros(shape, dtype=bool)), np.zeros(shape, dtype=bool)
+    alive = units.alive
+    np.logical_or.at(seen, rows[alive], same(computed, problem.evidence[name][rows])[alive])
+    if (seen & ~known).any():
+        raise Atom(name, seen)
+    return units.weighed(violation=by_part(problem, known[rows] & np.isnan(computed), name in problem.per_unit))
 
 
 def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarray) -> np.ndarray:

@@ -46,7 +46,9 @@ def _sample(
             population.move()
         points.append(population.points[:, kept])
         log_likelihoods.append(population.log_likelihood[:, kept])
-    values, log_weight, joint = space.outcomes(np.stack(points, axis=2).reshape(space.cases, chains * length, -1))
+    values, log_weight, joint = space.outcomes(
+        np.stack(points, axis=2).reshape(space.cases, chains * length, -1), weighted=False
+    )
     estimate = Estimate.weighted("mcmc", values, (log_weight > -np.inf).astype(float))
 
     # Chains that have mixed are independent, so the spread of their means is the error, with no model of time.

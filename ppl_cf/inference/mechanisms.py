@@ -111,6 +111,13 @@ class Mechanisms:
         site = problem.sites.get(name)
         if site is None or (problem.structure.opaque and _has_grown(site, statement)):
             raise UnreadPath(self.values)
+        if (
+            problem.structure.opaque
+            and statement.kind == "random"
+            and not site.observed
+            and tuple(statement.message["fn"].shape()) != site.shape
+        ):
+            raise _changes_shape(name)
         if statement.kind == "factor":
             if not self.world and name in problem.scored:
                 self.score(name, statement.log_factor)
@@ -145,7 +152,7 @@ class Mechanisms:
     def deterministic(self, site: Site, statement: Statement) -> torch.Tensor:
         value = statement.computed.double()
         if value.shape != site.shape:
-            raise ModelError(f"The site {site.name!r} changes shape between runs. Give it one shape.")
+            raise _changes_shape(site.name)
         if ("evidence", site.name) not in self.inputs:
             return value
         self.record["computed", site.name] = value
@@ -243,8 +250,11 @@ class Mechanisms:
         return torch.cat(parts, dim=-1)
 
     def score(self, name: str, log_weight: torch.Tensor) -> None:
-        parts = self.problem.units if name in self.problem.per_unit else 1
-        self.scores[name] = log_weight.reshape(parts, -1).expand(self.problem.units, -1)
+        units = self.problem.units
+        if units == 1 or name in self.problem.per_unit:
+            self.scores[name] = log_weight.reshape(units, -1)
+        else:  # shared out among the parts of the plate, so that it counts once
+            self.scores[name] = (log_weight / units).reshape(1, -1).expand(units, -1)
 
     def finish(self) -> Tensors:
         zeros = torch.zeros(self.problem.units, dtype=torch.float64)
@@ -259,6 +269,12 @@ class Mechanisms:
         widths = torch.tensor([1, *(score.shape[1] for score in self.scores.values())])
         totals["culprit"] = owners.repeat_interleave(widths)[(~(scores < torch.inf)).any(0).byte().argmax()]
         return self.record | totals
+
+
+def _changes_shape(name: str) -> ModelError:
+    return ModelError(
+        f"The site {name!r} changes shape between runs. Give it its largest shape, and ignore the excess."
+    )
 
 
 def _has_grown(site: Site, statement: Statement) -> bool:

@@ -14,9 +14,12 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.units import Units
 from ppl_cf.language.question import show
 from ppl_cf.language.terms import World
+from ppl_cf.structure.program import Arrays
+from ppl_cf.structure.reader import Site
 from ppl_cf.structure.structure import reach
 
 CELLS_PER_BATCH = 2**24
+_STRETCH, _STRETCHED_SHARE = 3.5, 0.06
 
 
 class Outcomes(NamedTuple):
@@ -50,26 +53,44 @@ class NoiseSpace:
             (self.active if bears or everything or key[0] in problem.choosers else self.passive).append(key)
         # These can be drawn from their prior, and nothing else.
         self.immovable = [name for name in problem.drawn_sites() if name in bearing]
-        self.sizes = [math.prod(problem.noise_shape(name)) // problem.units for name, _ in self.active]
+        self.sizes = self._sizes(self.active)
         self.dimension = max(sum(self.sizes), 1)
 
     def prior(self, draws: int) -> np.ndarray:
         return self.rng.standard_normal((self.cases, draws, self.dimension))
 
+    def _sizes(self, keys: list[tuple[str, World]]) -> list[int]:
+        return [math.prod(self.problem.noise_shape(name)) // self.problem.units for name, _ in keys]
+
+    def propose(self, keys: list[tuple[str, World]], draws: int) -> tuple[np.ndarray, np.ndarray]:
+        """Points for some of the noise, and their log ratio of prior to proposal density.
+
+        A rare value of a discrete site can decide a mean. So a few points have one such noise stretched.
+        """
+        sizes, sites = self._sizes(keys), [self.problem.sites[name] for name, _ in keys]
+        points = self.rng.standard_normal((self.cases, draws, max(sum(sizes), 1)))
+        rare = np.flatnonzero(np.repeat(list(map(_may_have_rare_values, sites)), sizes))
+        if not len(rare):
+            return points, np.zeros(points.shape[:2])
+        case, draw = np.nonzero(self.rng.random(points.shape[:2]) < _STRETCHED_SHARE)
+        points[case, draw, self.rng.choice(rare, len(case))] *= _STRETCH
+        ratios = np.exp(0.5 * (1 - _STRETCH**-2) * points[..., rare] ** 2).mean(axis=-1) / _STRETCH
+        return points, -np.log(1 - _STRETCHED_SHARE + _STRETCHED_SHARE * ratios)
+
     def likelihood(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log likelihood, and the distance from the hard evidence, by case and draw."""
         parts = []
-        for units in self._batches(points, complete=False):
+        for units in self._batches(points, complete=False, weighted=False):
             weights = np.stack(np.broadcast_arrays(units.log_weight, units.violation), axis=-1)
             parts.append(weights.reshape(len(self.groups), -1, self.problem.units, 2))
         log_likelihood, violation = np.concatenate(parts, axis=1).transpose(3, 0, 2, 1).reshape(2, self.cases, -1)
         usable = np.isfinite(log_likelihood)
         return np.where(usable, log_likelihood, 0.0), np.where(usable, violation, violation + 1)
 
-    def outcomes(self, points: np.ndarray) -> Outcomes:
-        """Take each point through abduction, action and prediction."""
+    def outcomes(self, points: np.ndarray, weighted: bool = True) -> Outcomes:
+        """Take each point through abduction, action and prediction. Unless `weighted`, the rest is from the prior."""
         problem, parts = self.problem, []
-        for units in self._batches(points, complete=True):
+        for units in self._batches(points, complete=True, weighted=weighted):
             check_units(problem, units)
             arrays = {None: units.evaluate(problem.question.target), "": units.final_log_weight} | joint_values(
                 problem, units
@@ -78,31 +99,40 @@ class NoiseSpace:
         whole = {key: np.concatenate([part[key] for part in parts], axis=1) for key in parts[0]}
         return Outcomes(whole.pop(None), whole.pop(""), whole)  # type: ignore[arg-type]
 
-    def _batches(self, points: np.ndarray, complete: bool) -> Iterator[Units]:
+    def _batches(self, points: np.ndarray, complete: bool, weighted: bool) -> Iterator[Units]:
         problem = self.problem
         step = max(CELLS_PER_BATCH // (problem.cells() * len(self.groups)), 1)
         for start in range(0, points.shape[1], step):
-            units = abduct(problem, self._units(points[:, start : start + step], complete))
+            units = abduct(problem, self._units(points[:, start : start + step], complete, weighted))
             for world in problem.worlds if complete or self.spans_worlds else ():
                 units = predict(problem, units, world)
             yield weigh_events(problem, units)
 
-    def _units(self, points: np.ndarray, complete: bool) -> Units:
-        problem, draws = self.problem, points.shape[1]
-        count = len(self.groups) * draws
-        by_unit = points.reshape(len(self.groups), problem.units, draws, -1).swapaxes(1, 2)
-        blocks = np.split(by_unit, np.cumsum(self.sizes), axis=-1)
-        noise = {
-            key: block.reshape(count, *problem.noise_shape(key[0]))
-            for key, block in zip(self.active, blocks, strict=False)
-        }
-        if complete:
-            noise |= {key: self.rng.standard_normal((count, *problem.noise_shape(key[0]))) for key in self.passive}
-        return Units(np.repeat(self.groups, draws), noise, log_weight=np.zeros((count, problem.units)))
+    def _units(self, points: np.ndarray, complete: bool, weighted: bool) -> Units:
+        draws = points.shape[1]
+        noise, log_weight = self._by_site(self.active, points), np.zeros((self.cases, draws))
+        if weighted:
+            rest, log_weight = self.propose(self.passive, draws)
+            noise |= self._by_site(self.passive, rest)
+        elif complete:
+            size = sum(self._sizes(self.passive))
+            noise |= self._by_site(self.passive, self.rng.standard_normal((self.cases, draws, size)))
+        by_unit = self.by_group(log_weight).reshape(-1, self.problem.units)
+        return Units(np.repeat(self.groups, draws), noise, log_weight=by_unit)
+
+    def _by_site(self, keys: list[tuple[str, World]], points: np.ndarray) -> Arrays:
+        problem = self.problem
+        by_unit = points.reshape(len(self.groups), problem.units, *points.shape[1:]).swapaxes(1, 2)
+        blocks = zip(keys, np.split(by_unit, np.cumsum(self._sizes(keys), dtype=int), axis=-1), strict=False)
+        return {key: block.reshape(-1, *problem.noise_shape(key[0])) for key, block in blocks}
 
     def by_group(self, by_case: np.ndarray) -> np.ndarray:
         """From axes (case, draw) to (group, draw, part of the plate)."""
         return by_case.reshape(len(self.groups), self.problem.units, -1).swapaxes(1, 2)
+
+
+def _may_have_rare_values(site: Site) -> bool:
+    return bool(site.categories) and (site.probs is None or site.probs.min(where=site.probs > 0, initial=1) < 1e-3)
 
 
 def joint_values(problem: Problem, units: Units) -> dict[str, np.ndarray]:

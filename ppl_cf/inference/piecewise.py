@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from ppl_cf.inference.enumeration import run_conditioned
-from ppl_cf.inference.evidence import Unsolved, by_part
+from ppl_cf.inference.evidence import Atom, Unsolved, by_part
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.roots import COARSE, FINE, FlatAtZero, TooManyRoots, find_roots
 from ppl_cf.inference.scope import FACTUAL
@@ -20,14 +20,6 @@ from ppl_cf.inference.units import Units, tiled
 from ppl_cf.structure.program import Arrays
 
 _POINTS_PER_BATCH = 2**20
-
-
-class Atom(Unsolved):
-    """Where `where` holds, the evidence on a site has a probability and not just a density."""
-
-    def __init__(self, name: str, where: np.ndarray) -> None:
-        super().__init__([name])
-        self.where = where
 
 
 @dataclass

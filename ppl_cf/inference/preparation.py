@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl_cf.errors import ModelError
+from ppl_cf.errors import Error, ModelError
 from ppl_cf.inference.enumeration import abduct, predict, run_conditioned
 from ppl_cf.inference.equations import Lessons, plan_solving
 from ppl_cf.inference.inversion import Equation, Solver
@@ -88,7 +88,7 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
         return
 
     # A plate only promises independence, so test it: redraw some parts, and the others must not move.
-    first, second = problem.trial_units(rng, 32), problem.trial_units(rng, 32)
+    first, second = (_far_and_near(problem.trial_units(rng, 128), rng) for _ in range(2))
     kept = rng.random((len(first), *size)) < 0.5
     mixed = {
         key: np.where(kept.reshape(*kept.shape, *(1,) * (noise.ndim - 2)), noise, second.noise[key])
@@ -97,7 +97,12 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
         for key, noise in first.noise.items()
     }
     problem.units, problem.per_unit = size[0], uncertain | {name for name in asked if sites[name].shape}
-    runs = [_run_all_worlds(problem, units) for units in (first, replace(first, noise=mixed))]
+    try:
+        runs = [_run_all_worlds(problem, units) for units in (first, replace(first, noise=mixed))]
+    except Error:  # it cannot run that far out, so the usual units will have to do
+        near = np.arange(0, len(first), 2)
+        runs = [_run_all_worlds(problem, units.take(near)) for units in (first, replace(first, noise=mixed))]
+        kept = kept[near]
     for world, run in runs[0].runs.items():
         for key, values in run.items():
             moves = key == "log_weight" or (isinstance(key, tuple) and key[0] != "reached" and key[1] in uncertain)
@@ -106,6 +111,14 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
             ):
                 problem.units, problem.per_unit = 1, set()
                 return
+
+
+def _far_and_near(units: Units, rng: np.random.Generator) -> Units:
+    """Move every other unit into the tails, where parts may meet at a shared limit that the prior seldom reaches."""
+    shifts = rng.uniform(-7, 7, (len(units.noise), len(units))) * (np.arange(len(units)) % 2)
+    return replace(
+        units, noise={key: (z.T + shift).T for (key, z), shift in zip(units.noise.items(), shifts, strict=True)}
+    )
 
 
 def _run_all_worlds(problem: Problem, units: Units) -> Units:

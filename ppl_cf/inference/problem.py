@@ -28,13 +28,27 @@ class Problem:
         self.order = {name: at for at, name in enumerate(self.sites)}
         self.draw_count = structure.draw_count
         self.groups = question.rows * self.draw_count
+
+        # Set by the steps that prepare a problem further.
+        self.solve: Callable[[Units], tuple[Units, Arrays]] | None = None
+        self.targets: Arrays = {}  # the evidence that `solve` reproduces, by row; NaN elsewhere
+        self.atoms: Arrays = {}  # by row: where a value of a site that is only sometimes drawn has a probability
+        self.solved: set[str] = set()
+        self.is_piecewise = False
+        self.choosers: list[str] = []  # observed sites with several ways to be met, and noise to choose among them
+        self.shares_noise: set[str] = set()  # observed sites with more than one continuous noise behind them
+        self.tolerances: dict[str, float] = {}
+        self.units = 1
+        self.per_unit: set[str] = set()
+        self.trusts_noise = False
+
         self.evidence = {variable.name: rows for variable, rows in question.observed.items() if not variable.world}
         elsewhere = [
             (variable, Constant(float(rows.flat[0]))) for variable, rows in question.observed.items() if variable.world
         ]
         self.events = (*question.events, *(Operation("==", pair) for pair in elsewhere))
         for name, site in self.sites.items():
-            if site.observation is not None and site.kind == "deterministic":
+            if site.observation is not None and (site.kind == "deterministic" or site.is_mixed):
                 self.evidence[name] = np.broadcast_to(site.observation, (question.rows, *site.shape))
 
         seen = {
@@ -51,18 +65,6 @@ class Problem:
         self.scope = self._scope([*self.variables, *self.also], cautious=structure.opaque)
         self.worlds = [world for world in self.scope.needed if world]
         self._check_noise_can_be_carried()
-
-        # Set by the steps that prepare a problem further.
-        self.solve: Callable[[Units], tuple[Units, Arrays]] | None = None
-        self.targets: Arrays = {}  # the evidence that `solve` reproduces, by row; NaN elsewhere
-        self.solved: set[str] = set()
-        self.is_piecewise = False
-        self.choosers: list[str] = []  # observed sites with several ways to be met, and noise to choose among them
-        self.shares_noise: set[str] = set()  # observed sites with more than one continuous noise behind them
-        self.tolerances: dict[str, float] = {}
-        self.units = 1
-        self.per_unit: set[str] = set()
-        self.trusts_noise = False
 
     def _check_events_are_whole(self, seen: Arrays) -> None:
         for name, values in seen.items():

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from ppl_cf.errors import TooLargeError
 from ppl_cf.inference.curvature import normal_proposals
-from ppl_cf.inference.estimate import Estimate, merge
+from ppl_cf.inference.estimate import Estimate, merge, spread_and_error
 from ppl_cf.inference.importance import ENOUGH_ESS, weigh_proposals
 from ppl_cf.inference.mcmc import mcmc
 from ppl_cf.inference.noise_space import NoiseSpace
@@ -18,11 +18,25 @@ from ppl_cf.inference.variational import svi
 _POINTS_PER_CHUNK = 2**23
 _MAX_POINTS = 2**29
 _MANY_CASES = 64
+_REFINING_CELLS = 2**28  # a few seconds
 
 
 def sample(problem: Problem, method: str, num_samples: int | None, seed: int, bar: tqdm) -> Estimate:
-    """Estimate every group by `method`: "importance", "mcmc", "svi" or "auto"."""
+    """Estimate every group. With posterior draws, try to make each one's error small beside their spread."""
     sum_out_own_noise(problem)
+    estimate = _sample(problem, method, num_samples, seed, bar)
+    if num_samples or problem.draw_count < 2 or estimate.failures or estimate.method != "importance":
+        return estimate
+    by_draw = (array.reshape(-1, problem.draw_count, *array.shape[1:]) for array in (estimate.mean, estimate.mcse))
+    spread, error = spread_and_error(*by_draw)
+    draws = int(estimate.per_group["num_samples"].min())
+    most = min(_REFINING_CELLS // (problem.groups * problem.cells()), 2**16) if problem.structure.batched else 0
+    more = int(min(draws * 8 * np.median(error / np.maximum(spread, 1e-300)), most))
+    return _sample(problem, method, more, seed, bar) if more > 2 * draws else estimate
+
+
+def _sample(problem: Problem, method: str, num_samples: int | None, seed: int, bar: tqdm) -> Estimate:
+    """Estimate every group by `method`: "importance", "mcmc", "svi" or "auto"."""
     rng, everyone = np.random.default_rng(seed), np.arange(problem.groups)
     whole = NoiseSpace(problem, everyone, rng)
     few, batched = whole.cases <= _MANY_CASES, problem.structure.batched
@@ -47,10 +61,9 @@ def sample(problem: Problem, method: str, num_samples: int | None, seed: int, ba
         return parts[0][1]
 
     def weighting(space: NoiseSpace, draws: int) -> Estimate:
-        if method == "auto" and (proposals := normal_proposals(space, draws)):
-            points, log_ratio = proposals
-            return weigh_proposals("importance", space, points, space.by_group(log_ratio), least_ess)
-        return weigh_proposals("importance", space, space.prior(draws), 0.0, least_ess)
+        exact = normal_proposals(space, draws) if method == "auto" else None
+        points, log_ratio = exact or space.propose(space.active, draws)
+        return weigh_proposals("importance", space, points, space.by_group(log_ratio), least_ess)
 
     def chains(space: NoiseSpace, draws: int) -> Estimate:
         return mcmc(space, draws, least_ess, bar)

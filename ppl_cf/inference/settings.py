@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl_cf.errors import TooLargeError
+from ppl_cf.errors import ModelError, TooLargeError
 from ppl_cf.inference.hidden_noise import joint_probability, same_setting
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.units import Units
@@ -43,7 +43,7 @@ def every_setting(problem: Problem) -> Iterator[Units]:
         rest, index = np.arange(start, min(start + batch, total)), {}
         for name, element, options in digits:
             if name not in index:
-                index[name] = np.zeros((len(rest), problem.units, _elements(problem, name)), dtype=int)
+                index[name] = np.full((len(rest), problem.units, _elements(problem, name)), np.nan)
             rest, digit = np.divmod(rest, len(options))
             index[name][:, :, element] = options[digit, None]
         sites = problem.sites
@@ -62,10 +62,18 @@ def _exogenous_digits(problem: Problem) -> list[tuple[str, int, np.ndarray]]:
     digits = []
     for name in dict.fromkeys(name for name, _ in problem.free_noise()):
         site = problem.sites[name]
-        if site.probs is not None and name not in problem.observed:
+        if site.probs is not None:
             probs = np.broadcast_to(site.probs, (*site.batch_shape, site.categories))
             possible = (probs != 0).reshape(problem.units, -1, site.categories).any(axis=0)
-            digits += [(name, element, np.flatnonzero(row)) for element, row in enumerate(possible)]
+            seen = problem.evidence.get(
+                name, np.full(site.shape, np.nan) if site.observation is None else site.observation
+            )
+            is_open = (
+                np.isnan(seen).reshape(-1, len(possible), site.categories if site.event_dim else 1).any(axis=(0, 2))
+            )
+            digits += [
+                (name, element, np.flatnonzero(possible[element])) for element in np.flatnonzero(is_open).tolist()
+            ]
     return digits
 
 
@@ -141,6 +149,10 @@ def _split(
         )
         by_element[rows, :, element] = site.encode(value)[:, None]
         if world:  # in the factual world, conditioning does the scoring
+            if not (chance >= 0).all(where=units.final_log_weight[rows] > -np.inf):
+                raise ModelError(
+                    f"The site {name!r} has invalid probabilities under the intervention. Set milder values."
+                )
             with np.errstate(divide="ignore", invalid="ignore"):
                 log_chance[rows] = np.log(chance)
     return replace(units, chosen=chosen).weighed(log_chance)

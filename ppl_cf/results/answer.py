@@ -13,7 +13,7 @@ import pandas as pd
 
 from ppl_cf.errors import ConvergenceError, Error, QueryError, UndeterminedError, check_prob
 from ppl_cf.inference.convergence import ess, pareto_k, rhat
-from ppl_cf.inference.estimate import Estimate, quantiles
+from ppl_cf.inference.estimate import Estimate, quantiles, spread_and_error
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import is_event, same
 from ppl_cf.results.export import answer_to_arviz
@@ -85,6 +85,16 @@ class Answer(Report):
     def _by_draw(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(len(array) // self._draw_count, self._draw_count, *array.shape[1:])
 
+    @cached_property
+    def _over_draws(self) -> np.ndarray:
+        """The answer by row and posterior draw, without the spread that sampling the noise adds."""
+        means = self._by_draw(self.estimate.mean)
+        if self.is_exact:
+            return means
+        spread, _ = spread_and_error(means, self._by_draw(self.estimate.mcse))
+        centre, total = means.mean(axis=1, keepdims=True), means.var(axis=1)
+        return centre + (means - centre) * np.sqrt(spread / np.where(total > 0, total, 1))[:, None]
+
     def _present(self, by_row: np.ndarray) -> Any:
         index = self.question.index
         if index is None:
@@ -123,7 +133,7 @@ class Answer(Report):
     def std(self) -> Any:
         """The target's standard deviation."""
         if self.background.parameters:
-            return self._present(self._by_draw(self.estimate.mean).std(axis=1))
+            return self._present(self._over_draws.std(axis=1))
         return self._present(np.sqrt(self._distribution().variance))
 
     @property
@@ -145,7 +155,7 @@ class Answer(Report):
         """The answer under each posterior draw, with the draws along the first axis."""
         if not self.background.parameters:
             raise QueryError("This model has no posterior_samples. For draws of the target, use .to_arviz().")
-        by_draw = np.moveaxis(self._by_draw(self.estimate.mean), 1, 0)
+        by_draw = np.moveaxis(self._over_draws, 1, 0)
         return by_draw[:, 0].copy() if self.question.index is None else by_draw[:, self._row_of]
 
     def interval(self, prob: float = 0.9) -> tuple[Any, Any]:
@@ -153,7 +163,7 @@ class Answer(Report):
         check_prob(prob)
         levels = [(1 - prob) / 2, (1 + prob) / 2]
         if self.background.parameters:
-            lower, upper = np.quantile(self._by_draw(self.estimate.mean), levels, axis=1)
+            lower, upper = np.quantile(self._over_draws, levels, axis=1)
         else:
             lower, upper = quantiles(self._distribution().values, self.estimate.weights, levels)
         return self._present(lower), self._present(upper)

@@ -27,7 +27,7 @@ class Design:
         index: list[slice | int] = [0] * len(self.radices)
         for axis, size in zip(axes, sizes, strict=True):
             index[axis] = slice(size)
-        table = results.reshape(*self.radices, *results.shape[1:])[(*index, ...)]
+        table = results.reshape([*self.radices, *results.shape[1:]])[(*index, ...)]
         kept = sorted(axes)
         return table.transpose(*(kept.index(axis) for axis in axes), *range(len(axes), table.ndim)).copy()
 

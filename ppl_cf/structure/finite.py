@@ -1,5 +1,6 @@
 """Distributions with a short list of values: their exact probabilities, and how noise picks a value."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,8 +10,21 @@ from torch.special import log_ndtr, ndtr, ndtri, xlog1py, xlogy
 MAX_TRIALS = 200  # a Binomial with more is treated as a count
 
 
+def is_customised(fn: Any, *methods: str) -> bool:
+    """Whether a subclass has its own version of some methods, so that its parent's formulas may not hold."""
+    return _overrides(fn.__class__, methods or ("sample", "rsample", "log_prob"))
+
+
+@lru_cache(maxsize=256)
+def _overrides(family: type, methods: tuple[str, ...]) -> bool:
+    own = (each for each in family.__mro__ if not each.__module__.startswith(("torch.", "pyro.")))
+    return any(method in vars(each) for each in own for method in methods)
+
+
 def count_categories(fn: Any) -> int:
     """How many values the distribution lists, 0, 1, 2 and so on, or 0 if it lists none."""
+    if is_customised(fn) and fn.event_shape:
+        return 0
     if isinstance(fn, td.Bernoulli):
         return 2
     if isinstance(fn, td.Categorical | td.OneHotCategorical):
@@ -24,6 +38,8 @@ def count_categories(fn: Any) -> int:
 
 def probabilities(fn: Any, categories: int) -> torch.Tensor:
     """The probabilities along a last axis, in float64. Not from `log_prob`, which turns 0 into 1e-7."""
+    if is_customised(fn):
+        return _from_log_prob(fn, categories)
     if isinstance(fn, td.OneHotCategorical):
         fn = fn._categorical
     from_probs = "probs" in vars(fn)
@@ -44,8 +60,13 @@ def probabilities(fn: Any, categories: int) -> torch.Tensor:
             counts <= trials, (ways + xlogy(counts, chance) + xlog1py(trials - counts, -chance)).exp(), 0
         )
     else:
-        counts = torch.arange(float(categories)).reshape(-1, *(1,) * len(fn.batch_shape))
-        probs = torch.where(fn.support.check(counts), fn.log_prob(counts).double().exp(), 0).movedim(0, -1)
+        return _from_log_prob(fn, categories)
+    return probs / probs.sum(-1, keepdim=True)
+
+
+def _from_log_prob(fn: Any, categories: int) -> torch.Tensor:
+    counts = torch.arange(float(categories)).reshape(-1, *(1,) * len(fn.batch_shape))
+    probs = torch.where(fn.support.check(counts), fn.log_prob(counts).double().exp(), 0).movedim(0, -1)
     return probs / probs.sum(-1, keepdim=True)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import distributions as td
 from torch.special import ndtr, ndtri
 
-from ppl_cf.structure.finite import noise_between
+from ppl_cf.structure.finite import is_customised, noise_between
 
 
 class Quantiles(NamedTuple):
@@ -44,6 +44,8 @@ _IN_SCIPY: dict[type, Callable[[Any], tuple]] = {
 
 def quantiles(fn: Any) -> Quantiles | None:
     """The distribution's quantile functions, or None if it has none that we know."""
+    if is_customised(fn):
+        return _from_own_cdf(fn, has_icdf=is_customised(fn, "icdf")) if is_customised(fn, "cdf") else None
     if isinstance(fn, td.Normal):
         return Quantiles(lambda noise: fn.loc + fn.scale * noise, lambda value, _: (value - fn.loc) / fn.scale)
     if isinstance(fn, td.Independent):
@@ -98,14 +100,15 @@ def _zero_inflated(fn: Any) -> Quantiles | None:
     return Quantiles(value, noise)
 
 
-def _from_own_cdf(fn: Any) -> Quantiles | None:
+def _from_own_cdf(fn: Any, has_icdf: bool = True) -> Quantiles | None:
     if getattr(type(fn), "cdf", td.Distribution.cdf) is td.Distribution.cdf or fn.event_shape or fn.support.is_discrete:
         return None
 
     def value(noise: torch.Tensor) -> torch.Tensor:
         level = ndtr(noise)
         with suppress(NotImplementedError):
-            return fn.icdf(level)
+            if has_icdf:
+                return fn.icdf(level)
         position, step = torch.zeros_like(level), 20.0
         for _ in range(58):  # bisect, on a scale that covers magnitudes up to e^40
             position, step = (position + step * torch.sign(level - fn.cdf(position.sinh()).nan_to_num(0.0)), step / 2)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pyro.distributions as dist
 import torch
-from torch import distributions as td
 
 from ppl_cf.errors import ModelError
 from ppl_cf.structure.finite import count_categories, edges, probabilities
@@ -16,7 +16,7 @@ from ppl_cf.structure.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sour
 from ppl_cf.structure.quantiles import quantiles
 from ppl_cf.structure.statements import Intercept, Kind, Statement, has_valid_parameters
 
-_HOLD_ONLY_TENSORS = (td.Bernoulli, td.Categorical, td.Normal)
+_HOLD_ONLY_TENSORS = (dist.Bernoulli, dist.Categorical, dist.Normal)
 
 
 @dataclass(eq=False)
@@ -34,6 +34,7 @@ class Site:
     has_quantiles: bool = False
     event_dim: int = 0
     in_plate: bool = False
+    is_mixed: bool = False  # random in one branch, and computed in another
     inputs: Sources = NONE  # sites whose values flow into it as tensors
     controls: Sources = NONE  # sites whose values had escaped into Python when it was reached
     probs: np.ndarray | None = None  # of a site that lists its values and depends on nothing
@@ -66,8 +67,10 @@ class Site:
         )
 
     def encode(self, index: np.ndarray) -> np.ndarray:
-        """The values at some positions in its list."""
-        return np.eye(self.categories)[index] if self.event_dim else index.astype(float)
+        """The values at some positions in its list. NaN stays NaN."""
+        return (
+            (index[..., None] == np.arange(self.categories)) + 0.0 * index[..., None] if self.event_dim else 1.0 * index
+        )
 
 
 class Reader:
@@ -121,11 +124,16 @@ class Reader:
     def _note(self, statement: Statement, tracker: Provenance) -> Site:
         site = self.sites.get(statement.name) or self.sites.setdefault(statement.name, _describe(statement))
         if site.kind != statement.kind:
-            # Random in one branch and computed in another.
             site = self.sites[site.name] = site if site.kind == "random" else _merged(_describe(statement), site)
+            site.is_mixed = True
         fn, message = statement.fn, statement.message
+        if "_intervener_id" in message or (message["value"] is not None and not message["is_observed"]):
+            raise ModelError(
+                f"The site {site.name!r} is already set by pyro.do or a replay. Pass the model without that handler, "
+                "and put the action in the query."
+            )
         site.controls |= tracker.escaped
-        if statement.kind != "random" or isinstance(fn, _HOLD_ONLY_TENSORS):
+        if statement.kind != "random" or type(fn) in _HOLD_ONLY_TENSORS:
             site.inputs |= tracker.sources(vars(fn).values())
         else:
             site.inputs |= _sources_of_density(statement, site, tracker)
@@ -144,6 +152,8 @@ class Reader:
                 site.categories = 0  # how many values it has depends on other sites
             if site.categories:
                 site.categories = max(site.categories, count_categories(fn))
+            if site.parents and not all(part.bijective for part in getattr(fn, "transforms", ())):
+                site.has_quantiles = False  # folding keeps the base's noise, which is not the site's quantile
             site.probs = None
             if site.categories and not site.inputs:
                 probs = probabilities(fn, site.categories).numpy()
@@ -180,7 +190,7 @@ def _own_value(statement: Statement) -> torch.Tensor:
     value = None if message["value"] is None else torch.as_tensor(message["value"])
     if value is not None and not value.isnan().any():
         return value
-    if value is None and isinstance(fn := message["fn"], td.Categorical) and "probs" in vars(fn):
+    if value is None and type(fn := message["fn"]) is dist.Categorical and "probs" in vars(fn):
         return (fn.probs / torch.empty_like(fn.probs).exponential_()).argmax(-1)  # quicker than torch's own sampler
     try:
         drawn = message["fn"].sample()
@@ -209,7 +219,7 @@ def _describe(statement: Statement) -> Site:
             raise ModelError(f"The unobserved site {name!r} is under poutine.scale. Scale only the observations.")
         site.categories, site.event_dim = count_categories(fn), len(fn.event_shape)
         site.discrete = bool(site.categories) or fn.support.is_discrete
-        site.has_quantiles = isinstance(fn, _HOLD_ONLY_TENSORS) or quantiles(fn) is not None
+        site.has_quantiles = type(fn) in _HOLD_ONLY_TENSORS or quantiles(fn) is not None
         site.in_plate = bool(message["cond_indep_stack"])
     return site
 

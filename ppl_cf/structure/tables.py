@@ -135,6 +135,8 @@ class _Tabulation:
         for parent in parents:
             if parent in self.result.missing:
                 return self.result.missing[parent]
+        if site.is_mixed:
+            return f"{site.name!r} is drawn in one branch and computed in another"
         if not _is_weight(site):
             if site.shape:
                 return f"{site.name!r} is a vector"

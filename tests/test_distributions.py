@@ -1,0 +1,100 @@
+"""Distributions whose declared support, density or class does not tell the whole truth."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import special, stats
+
+import ppl_cf as cf
+
+
+def coin(name="x", chance=0.5):
+    return pyro.sample(name, dist.Bernoulli(chance))
+
+
+def assert_close(answer, expected):
+    assert np.all(np.abs(answer.mean - expected) <= 4 * answer.mcse + 1e-9)
+
+
+def test_a_transformed_distribution_keeps_its_bases_support():
+    def story():
+        stretch = dist.transforms.AffineTransform(0.0, 1 + coin())
+        pyro.sample("y", dist.TransformedDistribution(dist.Beta(1.0, 1.0), stretch))
+
+    assert cf.SCM(story).query("x", given={"y": 1.5}).mean == 1
+
+
+def test_counts_must_add_up():
+    with pytest.raises(cf.ImpossibleEvidenceError):
+        cf.SCM(lambda: pyro.sample("y", dist.Multinomial(10, torch.ones(2) + coin()))).query("x", given={"y": [1, 2]})
+
+
+@pytest.mark.parametrize("observed_by_the_model", [False, True])
+@pytest.mark.parametrize(("seen", "expected"), [(0.0, 0), (0.4, 1)])
+def test_a_point_mass_outweighs_a_density(seen, expected, observed_by_the_model):
+    def hurdle():
+        law = dist.Exponential(1.0) if coin() else dist.Delta(torch.tensor(0.0))
+        pyro.sample("y", law, obs=torch.tensor(seen) if observed_by_the_model else None)
+
+    assert cf.SCM(hurdle).query("x", given=None if observed_by_the_model else {"y": seen}).mean == expected
+
+
+def test_a_zero_of_a_zero_inflated_measurement():
+    def story():
+        x = coin()
+        pyro.sample("y", dist.ZeroInflatedDistribution(dist.Exponential(1 + 4 * x), gate=0.3 + 0.3 * x))
+
+    assert cf.SCM(story).query("x", given={"y": 0}).mean == pytest.approx(2 / 3)
+
+
+def test_a_subclass_is_not_taken_for_its_parent():
+    class Positive(dist.Normal):
+        def rsample(self, sample_shape=()):
+            return super().rsample(sample_shape).abs()
+
+        sample = rsample
+
+    scm = cf.SCM(lambda: pyro.sample("y", Positive(0.0, 1.0)))
+    assert_close(scm.query("y", seed=0), np.sqrt(2 / np.pi))
+
+
+@pytest.mark.parametrize(
+    "law", [lambda x: dist.VonMises(0.0, 1 + x), lambda x: dist.FoldedDistribution(dist.Normal(1 + x, 1.0))]
+)
+def test_noise_with_no_quantile_is_not_carried(law):
+    with pytest.raises(cf.ModelError, match="no quantile function"):
+        cf.SCM(lambda: pyro.sample("y", law(coin()))).query("y(x=1) < y(x=0)")
+
+
+def test_a_model_that_is_already_intervened_on_is_refused():
+    with pytest.raises(cf.ModelError, match="put the action in the query"):
+        cf.SCM(pyro.do(lambda: coin("y", 0.2 + 0.5 * coin()), {"x": 1.0}))
+
+
+def test_an_action_that_breaks_a_probability_names_the_site():
+    with pytest.raises(cf.ModelError, match="'y'"):
+        cf.SCM(lambda: coin("y", 0.2 + 0.3 * coin())).query("y(x=4)")
+
+
+def test_a_rare_value_that_decides_the_mean_is_drawn():
+    def story():
+        pyro.deterministic("loss", 1e6 * coin("flood", 2e-5) + pyro.sample("usual", dist.Normal(100.0, 1.0)))
+
+    answer = cf.SCM(story).query("loss", seed=0)
+    assert_close(answer, 120)
+    assert answer.mcse < 5
+
+
+def test_sampling_does_not_widen_the_spread_over_posterior_draws():
+    def story():
+        slope, level = (pyro.sample(name, dist.Normal(0.0, 1.0)) for name in ("slope", "level"))
+        pyro.sample("y", dist.Bernoulli(logits=level - 2 + slope * coin()))
+
+    slopes, levels = np.random.default_rng(0).normal(0.3, 0.05, (400, 1)), stats.norm.ppf((np.arange(999) + 0.5) / 999)
+    effects = (special.expit(levels - 2 + slopes) - special.expit(levels - 2)).mean(axis=1)
+    scm = cf.SCM(story, noise="monotone", posterior_samples={"slope": slopes[:, 0]})
+    answer = scm.query("y(x=1) - y(x=0)", num_samples=600, seed=0)
+    # Half of the raw variance is sampling error, and the rest is estimated to about a tenth from 400 draws.
+    assert answer.std == pytest.approx(effects.std(), rel=0.2)
