@@ -1,6 +1,6 @@
 """Exact counterfactuals beside a hand-built twin network in pyAgrum and pgmpy, and Pyro's own enumeration.
 
-Every answer is checked against ours. Times are CPU seconds on one thread.
+Every answer is checked against ours. Times are CPU seconds on one thread, and medians over the stories.
 
     python benchmarks/exact.py [--shapes window tree] [--sizes 10 100] [--growth]
 """
@@ -10,6 +10,7 @@ import gc
 import resource
 import time
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -143,16 +144,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=list(SHAPES))
     parser.add_argument("--sizes", nargs="+", type=int, default=[10, 100, 1000])
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="one story for each")
     parser.add_argument("--growth", action="store_true", help="time ours alone, on larger stories and tables")
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.growth:
         return growth()
     list(side_by_side("tree", 6, 0))  # so that nobody pays for imports
-    results = [row for shape in options.shapes for n in options.sizes for row in side_by_side(shape, n, options.seed)]
+    results = [row for case in product(options.shapes, options.sizes, options.seeds) for row in side_by_side(*case)]
     table = pd.DataFrame(results, columns=["shape", "n", "tool", "first", "further", f"{ROWS} rows", "largest gap"])
-    print(table.to_string(index=False, float_format="{:.3g}".format))
+    summary = dict.fromkeys(table.columns[3:], "median") | {"largest gap": "max"}
+    print(table.groupby(["shape", "n", "tool"], sort=False).agg(summary).to_string(float_format="{:.3g}".format))
 
 
 if __name__ == "__main__":
