@@ -132,6 +132,7 @@ def side_by_side(shape, n, seed):
 
 
 def growth():
+    ours(small := Family.random("window", 10, 0))(small.rows(1, 0))  # so that the first does not pay for imports
     for n, count in ((1_000, 1), (10_000, 1), (100, 100_000), (100, 1_000_000)):
         family = Family.random("window", n, 0)
         rows = family.rows(count, 0)
