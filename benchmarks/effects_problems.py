@@ -59,19 +59,11 @@ def confounded(x, rng):
 
 
 def constant(x, rng):
-    return (
-        0.7 * x[0] + 0.4 * x[1],
-        2 * np.logaddexp(0, x[0] + x[1] + x[2]) + x[3] * x[4],
-        np.full(x.shape[1], 1.5),
-    )
+    return (0.7 * x[0] + 0.4 * x[1], 2 * np.logaddexp(0, x[0] + x[1] + x[2]) + x[3] * x[4], np.full(x.shape[1], 1.5))
 
 
 def null(x, rng):
-    return (
-        0.8 * np.sin(2 * x[0]) + 0.5 * x[1],
-        np.sin(2 * x[0]) + x[1] ** 2 + (x[2] > 0),
-        np.zeros(x.shape[1]),
-    )
+    return (0.8 * np.sin(2 * x[0]) + 0.5 * x[1], np.sin(2 * x[0]) + x[1] ** 2 + (x[2] > 0), np.zeros(x.shape[1]))
 
 
 def faint(x, rng):

@@ -11,19 +11,7 @@ from ppl_cf.effects import cells
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
 
 MAX_ARMS, MIN_ROWS = 12, 5
-_CONTROLS = {
-    "0",
-    "-1",
-    "no",
-    "off",
-    "none",
-    "control",
-    "ctrl",
-    "placebo",
-    "sham",
-    "holdout",
-    "usual care",
-}
+_CONTROLS = {"0", "-1", "no", "off", "none", "control", "ctrl", "placebo", "sham", "holdout", "usual care"}
 _CONTROL_PHRASE = re.compile(r"^(no|not)[ _]|^un(treated|exposed)$|^(control|placebo)[ _](group|arm)$")
 _TREATED = {"yes", "treated", "treatment", "treat", "exposed", "intervention"}
 

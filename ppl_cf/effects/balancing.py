@@ -86,13 +86,7 @@ class _Balancing(Estimator):
     network_: _Network
 
     def __init__(self, alpha: float, gamma: float, steps: int, seed: int | None, progress_bar: bool):
-        self.alpha, self.gamma, self.steps, self.seed, self.progress_bar = (
-            alpha,
-            gamma,
-            steps,
-            seed,
-            progress_bar,
-        )
+        self.alpha, self.gamma, self.steps, self.seed, self.progress_bar = (alpha, gamma, steps, seed, progress_bar)
 
     def _network(self, columns: int) -> _Network:
         raise NotImplementedError
@@ -199,13 +193,7 @@ class _Balancing(Estimator):
         return pd.DataFrame({"mean": np.choose(1 - units.arm, self._outcomes(units.x))}, index)
 
     def ite(
-        self,
-        X: Any = None,
-        *,
-        treatment: Any = None,
-        outcome: Any = None,
-        treated: Any = None,
-        control: Any = None,
+        self, X: Any = None, *, treatment: Any = None, outcome: Any = None, treated: Any = None, control: Any = None
     ) -> np.ndarray:
         """The paper's individual effect, which keeps the observed outcome and predicts only the other.
 

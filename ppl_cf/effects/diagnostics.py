@@ -92,14 +92,7 @@ class Diagnostics:
         title = f"Effect of {schema.treatment} on {schema.outcome}{scale}, from {len(units.y):,} rows"
         notes = self._notes(overlap["unsupported"].max())
         return Summary(
-            title,
-            prob,
-            effects,
-            overlap,
-            self.drivers(contrasts),
-            posterior.converged,
-            len(posterior.elbo),
-            notes,
+            title, prob, effects, overlap, self.drivers(contrasts), posterior.converged, len(posterior.elbo), notes
         )
 
     def overlap(self) -> pd.DataFrame:
@@ -156,10 +149,7 @@ class Diagnostics:
             means[own] = self.posterior.draws(units.x[:, own], np.eye(len(schema.arms))[[arm]])[0]
         y = schema.scaled(units.y)[:, None]
         if schema.binary:
-            replicated, log_likelihood = (
-                rng.random(means.shape) < means,
-                xlogy(y, means) + xlog1py(1 - y, -means),
-            )
+            replicated, log_likelihood = (rng.random(means.shape) < means, xlogy(y, means) + xlog1py(1 - y, -means))
         else:
             noise = self.posterior.noise[units.arm] * relative_noise(self.posterior.spread, units.x)[:, None]
             replicated = means + noise * rng.standard_normal(means.shape)
@@ -181,12 +171,7 @@ class Diagnostics:
         posterior = {"ate": ate, "effect": effect} if by_contrast else {"ate": ate[0], "effect": effect[:, 0]}
         if not schema.binary:
             posterior["noise_sd"] = schema.unit * self.posterior.noise
-        dims = {
-            "ate": by_contrast,
-            "effect": ["row", *by_contrast],
-            "noise_sd": ["arm"],
-            "treatment": ["row"],
-        }
+        dims = {"ate": by_contrast, "effect": ["row", *by_contrast], "noise_sd": ["arm"], "treatment": ["row"]}
         name = f"{schema.outcome}_" if schema.outcome in (*dims, "row", "chain", "draw") else schema.outcome
         replicated, log_likelihood = self.predictive(units)
         draws = {
@@ -199,11 +184,7 @@ class Diagnostics:
         }
         arms = np.array([str(label) for label in schema.arms.labels])
         groups |= {"observed_data": {name: units.y}, "constant_data": {"treatment": arms[units.arm]}}
-        coords = {
-            "row": rows,
-            "arm": arms,
-            "contrast": [schema.arms.describe(contrast) for contrast in contrasts],
-        }
+        coords = {"row": rows, "arm": arms, "contrast": [schema.arms.describe(contrast) for contrast in contrasts]}
         return arviz_bridge.to_arviz(groups, dims | {name: ["row"]}, coords)
 
     def _some_rows(self, most: int | None) -> np.ndarray:

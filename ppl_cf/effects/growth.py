@@ -40,11 +40,7 @@ class Grower:
         return total
 
     def propose(
-        self,
-        in_use: Sequence[tuple[Product, int, float]],
-        residual: np.ndarray,
-        weight: np.ndarray,
-        size: int,
+        self, in_use: Sequence[tuple[Product, int, float]], residual: np.ndarray, weight: np.ndarray, size: int
     ) -> list[Product]:
         """About `size` products besides those in use, which come with their head and coefficient."""
         kept = list(dict.fromkeys(product for product, _, _ in in_use))

@@ -66,10 +66,7 @@ class Posterior:
             unknown = np.maximum(self.overlap.emptiness(log_odds), novelty[rows])
             values = self.ensemble(self.overlap.inputs(x[:, rows], log_odds).astype(float), before_link)
             values += (before_link[:, None, :] * unknown.T) @ self.ignorance
-            yield (
-                rows,
-                np.tensordot(mixtures[:, arms], expit(values, out=values), 1) if self.binary else values,
-            )
+            yield (rows, np.tensordot(mixtures[:, arms], expit(values, out=values), 1) if self.binary else values)
 
     def draws(self, x: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
         """All of `outcomes` at once, for training rows."""

@@ -159,10 +159,7 @@ class Surface:
     def values(self, x: np.ndarray) -> np.ndarray:
         """For a surface with one arm and one draw, its value at each row."""
         return np.concatenate(
-            [
-                x[0, :0],
-                *(self(x[:, rows].astype(float), np.eye(1))[0, :, 0] for rows in chunks(0, x.shape[1])),
-            ]
+            [x[0, :0], *(self(x[:, rows].astype(float), np.eye(1))[0, :, 0] for rows in chunks(0, x.shape[1]))]
         )
 
 

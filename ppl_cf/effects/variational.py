@@ -234,10 +234,7 @@ class Learner:
 
     def _learned(self) -> Learned:
         p = self.parameters(self.flat)
-        prior, posterior = (
-            self._direction_prior(p),
-            dist.Normal(p["direction_mean"], p["direction_log_sd"].exp()),
-        )
+        prior, posterior = (self._direction_prior(p), dist.Normal(p["direction_mean"], p["direction_log_sd"].exp()))
         # The data pin down each entry that is in use, and chose its prior scale too.
         pinned = (1 - (posterior.scale / prior.scale) ** 2).clamp(min=0)
         prices = (torch.distributions.kl_divergence(posterior, prior) + pinned).sum(1)

@@ -59,11 +59,7 @@ def _predictive(fit: Diagnostics, prob: float, ax: Axes) -> Axes:
         ax.vlines(places, *np.quantile(rates, levels, axis=1), color=SKY, linewidth=8, label=label)
         ax.plot(places, [units.y[rows].mean() for rows in groups], "o", color="black", label="observed")
         ax.margins(y=0.2)
-        ax.set(
-            xlabel="rows, grouped by predicted risk",
-            ylabel=plain(f"mean of {schema.outcome}", 40),
-            xticks=places,
-        )
+        ax.set(xlabel="rows, grouped by predicted risk", ylabel=plain(f"mean of {schema.outcome}", 40), xticks=places)
     else:
         low, high = np.quantile(np.append(units.y, replicated[:, 0]), [0.002, 0.998])
         edges = np.linspace(low, high, 36)
@@ -144,14 +140,7 @@ def _balance(fit: Diagnostics, contrast: tuple[int, int], ax: Axes) -> Axes:
         ax.plot(differences.to_numpy(), heights, "o", color=colour, alpha=0.7, markersize=5)
         if len(differences) and isinstance(name := differences.idxmax(), str):
             spot = differences.max(), heights[differences.argmax()]
-            ax.annotate(
-                plain(name, 20),
-                spot,
-                xytext=(6, 0),
-                textcoords="offset points",
-                va="center",
-                fontsize="small",
-            )
+            ax.annotate(plain(name, 20), spot, xytext=(6, 0), textcoords="offset points", va="center", fontsize="small")
     ax.axvline(0.1, color=GREY, linestyle="--", linewidth=0.8)
     ax.set_yticks(range(len(groups)), list(groups))
     ax.set(xlim=(0, 1.2 * ax.get_xlim()[1]), ylim=(len(groups) - 0.5, -0.5), title="Balance before and after Phi")
