@@ -5,7 +5,8 @@ Both minimise, over a representation Phi and a hypothesis h,
     mean |h(Phi(x), t) - y|  +  alpha * discrepancy(Phi)  +  gamma * mean |h(Phi(x), 1 - t) - y of the neighbour|
 
 where a unit's neighbour is the nearest one in the other arm. They then fix Phi and refit the output by ridge
-regression. Covariates and outcome are standardised first, so the weights do not depend on units.
+regression. Covariates and outcome are standardised first, so the weights do not depend on units. The
+discrepancy's weight rises from zero to alpha over the first third of the steps.
 """
 
 from collections.abc import Sequence
@@ -233,9 +234,11 @@ class _Balancing(Estimator):
         )
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.steps)
         with progress(self.steps, "Fitting", self.progress_bar) as bar:
-            for rows in batches:
+            for step, rows in enumerate(batches):
+                # Before Phi predicts anything, the cheapest way to balance it is to switch every unit off for good.
+                alpha = self.alpha * min(1, 3 * step / self.steps)
                 optimiser.zero_grad()
-                objective(network, x[rows], t[rows], y[rows], neighbours_y[rows], self.alpha, self.gamma).backward()
+                objective(network, x[rows], t[rows], y[rows], neighbours_y[rows], alpha, self.gamma).backward()
                 optimiser.step()
                 schedule.step()
                 bar.update()
@@ -309,7 +312,7 @@ class BalancingNet(_Balancing):
     """
 
     _shown = ("layers", "alpha", "gamma", "seed")
-    _learning_rate, _weight_decay = 0.02, 3e-3
+    _learning_rate, _weight_decay = 0.01, 3e-3
 
     def __init__(
         self,

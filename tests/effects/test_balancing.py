@@ -82,3 +82,14 @@ def test_refusals():
         cf.BalancingLinear().fit(X, treatment=np.arange(400) % 3, outcome=Y)
     with pytest.raises(cf.QueryError, match="layers"):
         cf.BalancingNet(layers=4).fit(X, treatment=T, outcome=Y)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_balancing_does_not_switch_off_a_strong_confounder(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(1000, 6))
+    t = x[:, 0] + rng.logistic(size=1000) > 0
+    y = -2 * x[:, 0] + t * (1 + x[:, 0]) + rng.normal(size=1000)
+    assert y[t].mean() < y[~t].mean()
+    effect = cf.BalancingNet(seed=seed).fit(x, treatment=t, outcome=y).effect()
+    assert effect.mean() > 0.5 and np.corrcoef(effect, x[:, 0])[0, 1] > 0.7
