@@ -1,6 +1,8 @@
 """The reasons why there may be no number, and the wording that their messages share."""
 
 import difflib
+import numbers
+import reprlib
 from collections.abc import Iterable
 
 
@@ -124,5 +126,5 @@ def suggestion(name: object, known: Iterable[object]) -> str:
 
 def check_prob(prob: float) -> None:
     """Refuse an interval level outside (0, 1)."""
-    if not 0 < prob < 1:
-        raise QueryError(f"prob must lie between 0 and 1, such as 0.9 for a 90% interval; got {prob!r}.")
+    if not (isinstance(prob, numbers.Real) and 0 < prob < 1):
+        raise QueryError(f"prob must lie between 0 and 1, such as 0.9 for a 90% interval; got {reprlib.repr(prob)}.")
