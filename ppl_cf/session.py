@@ -249,7 +249,7 @@ def as_draws(posterior_samples: Mapping[str, Any] | None, chains: int) -> dict[s
     if not isinstance(posterior_samples, Mapping) or not posterior_samples:
         raise ModelError("posterior_samples must be a dict of draws by site, such as mcmc.get_samples().")
     draws = {
-        name: torch.as_tensor(values).detach().cpu().double().numpy().copy()
+        name: np.array(values.numpy(force=True) if isinstance(values, torch.Tensor) else values, dtype=float)
         for name, values in posterior_samples.items()
     }
     lengths = {name: len(values) if values.ndim else 0 for name, values in draws.items()}

@@ -74,6 +74,7 @@ def test_any_name_can_be_quoted(name):
         ("dose == 'hihg'", "Did you mean 'high'"),
         ("X == 'high'", "takes numbers"),
         ("level == 2", "ambiguous"),
+        ("level > 1.5", "ambiguous"),
         ("X == 1e999", "finite"),
         ("", "Cannot read"),
         ("-" * 100 + "X", "levels deep"),

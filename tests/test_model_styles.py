@@ -285,3 +285,56 @@ def test_a_binomial_with_a_fixed_number_of_trials_is_exact():
 
     answer = cf.SCM(story).query("Y(X=1)")
     assert (answer.method, answer.mean) == ("twin", pytest.approx(2.1))
+
+
+def _scripted_doubling():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.weight.data.fill_(2)
+    return torch.jit.trace(layer, torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        _scripted_doubling,
+        lambda: lambda x: 2 * torch.Tensor(x),
+        lambda: lambda x: torch.tensor([2.0 * len(torch.ones(1).repeat(x[0].long()))]),
+    ],
+    ids=["TorchScript", "legacy constructor", "shape"],
+)
+def test_an_edge_that_tracing_cannot_see(make):
+    double = make()
+
+    def story():
+        pyro.sample("Y", dist.Normal(double(pyro.sample("X", dist.Bernoulli(0.5))[None])[0], 1.0))
+
+    assert cf.SCM(story).query("Y(X=1)", given={"X": 0, "Y": 0.3}).mean == pytest.approx(2.3)
+
+
+def test_constants_from_numpy_keep_a_model_batched():
+    chances = np.array([0.2, 0.7])
+
+    def story():
+        x = pyro.sample("X", dist.Bernoulli(0.5))
+        pyro.sample("Y", dist.Bernoulli(torch.from_numpy(chances)[x.long()] * torch.Tensor([1.0])[0]))
+
+    assert cf.SCM(story).query("Y", method="importance", seed=0).diagnostics["num_samples"] > 1000
+
+
+def test_whole_numbers_observed_at_a_continuous_site():
+    def story():
+        x = pyro.sample("X", dist.Bernoulli(0.5))
+        pyro.sample("pressure", dist.Normal(120 - 0.4 * x, 10.0), obs=torch.tensor(131))
+
+    assert cf.SCM(story).query("pressure(X=1)", given={"X": 0}).mean == pytest.approx(130.6)
+
+
+def test_adding_in_place_to_a_value_that_is_set():
+    def story():
+        y = 2 * pyro.sample("X", dist.Bernoulli(0.5))
+        y += pyro.sample("U", dist.Bernoulli(0.5))
+        pyro.deterministic("Y", y)
+
+    assert cf.SCM(story).query("Y(X=1)", method="enumerate").mean == 2.5
+    assert set(cf.SCM(story).sample(50, do={"X": 1}, seed=0)["Y"]) == {2, 3}

@@ -138,3 +138,25 @@ def test_draws_from_an_autoguide_are_taken_as_they_come():
         draws = pyro.infer.Predictive(guide, num_samples=50)()
         answer = cf.SCM(story, posterior_samples=draws).query("Y(X=2)", given={"X": 1, "Y": 0})
         assert answer.mean == pytest.approx(draws["slope"].mean().item())
+
+
+def test_sample_refuses_an_action_that_the_draws_would_block():
+    def story():
+        pyro.sample("Z", dist.Normal(pyro.sample("X", dist.Normal(0.0, 1.0)), 1.0))
+
+    scm = cf.SCM(story, posterior_samples={"Z": pd.Series([0.1, 0.2], index=[5, 6])})
+    with pytest.raises(cf.QueryError, match="'Z', which posterior_samples fixes"):
+        scm.sample(5, do={"X": 2})
+
+
+def test_parts_of_a_plate_that_meet_only_in_the_tail():
+    def story():
+        with pyro.plate("three", 3):
+            x = pyro.sample("x", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(x - (x.sum() > 7).double(), 1.0))
+
+    draws = np.random.default_rng(0).normal(2.3, 1, (400_000, 3))
+    squares = (draws - 2.3) ** 2 - draws**2 - (5 - draws + (draws.sum(axis=1, keepdims=True) > 7)) ** 2
+    expected = np.average(draws.mean(axis=1), weights=np.exp(squares.sum(axis=1) / 2))
+    answer = cf.SCM(story).query("x", given={"y": [5, 5, 5]}, method="mcmc", num_samples=4000, seed=0)
+    assert np.all(np.abs(answer.mean - expected) < 4 * answer.mcse)

@@ -135,3 +135,16 @@ def test_parameters_travel_with_a_pickled_model():
     packed = pickle.dumps(cf.SCM(with_param))
     pyro.clear_param_store()
     assert pickle.loads(packed).query("Y").mean == 0.75
+
+
+def test_a_setting_that_only_a_constructor_reads():
+    settings = {"rate": 0.2}
+
+    class Config:
+        def __init__(self):
+            self.rate = settings["rate"]
+
+    scm = cf.SCM(lambda: pyro.sample("X", dist.Bernoulli(Config().rate)))
+    assert scm.query("X").mean == pytest.approx(0.2)
+    settings["rate"] = 0.9
+    assert scm.query("X").mean == pytest.approx(0.9)

@@ -21,7 +21,7 @@ from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import World
 from ppl_cf.structure import finite
 from ppl_cf.structure.density import log_density, position
-from ppl_cf.structure.program import Arrays, Tensors, blame_model, is_all_finite, only_where
+from ppl_cf.structure.program import Arrays, Tensors, blame_model, for_every_unit, is_all_finite, only_where
 from ppl_cf.structure.quantiles import quantiles
 from ppl_cf.structure.reader import Site
 from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
@@ -66,7 +66,11 @@ def run_world(problem: Problem, units: Units, world: World, run: Callable[..., N
     def unit(tensors: Tensors) -> Tensors:
         mechanisms = Mechanisms(problem, world, tensors, complete)
         run(
-            Intercept(mechanisms),
+            Intercept(
+                (lambda statement: for_every_unit(mechanisms(statement)))
+                if problem.structure.reader.writes_in_place
+                else mechanisms
+            ),
             **{role: {name: tensors[role, name] for name in arrays} for role, arrays in values.items()},
         )
         return mechanisms.finish()

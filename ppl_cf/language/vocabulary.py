@@ -1,6 +1,7 @@
 """The names that a query may use, and the numbers behind users' values."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import pandas as pd
 
 from ppl_cf.errors import QueryError, listing, suggestion
 
+_NUMERAL = re.compile(r"-?\d+(\.\d*)?")
 _TRUTH_WORDS = {True: ("true", "yes"), False: ("false", "no")}
 
 
@@ -64,10 +66,10 @@ class Vocabulary:
             raise QueryError(f"The value for {name!r} must be a number or a state name; got {value!r}.") from None
         if math.isinf(number):
             raise QueryError(f"The value for {name!r} must be finite; got {value!r}.")
-        if labels and f"{number:g}" in labels and labels.index(f"{number:g}") != number:
+        if labels and self._may_mean_a_name(number, labels):
             raise QueryError(
                 f"{number:g} is ambiguous for {name!r}, whose states are named {listing(labels)}: a number means "
-                f"a position. Give the state as text, '{number:g}' (for a table, use .astype(str))."
+                f"a position. Give a state as text, such as {labels[-1]!r} (for a table, use .astype(str))."
             )
         return number
 
@@ -85,6 +87,17 @@ class Vocabulary:
         except TypeError:
             raise QueryError(f"The value for {name!r} must hold numbers or state names; got {values!r}.") from None
         return np.array([*(self.number(name, value) for value in distinct), np.nan])[codes].reshape(array.shape)
+
+    @staticmethod
+    def _may_mean_a_name(number: float, labels: list[str]) -> bool:
+        """Whether the states are named by numbers, and this one is another state's name or no state's position."""
+        if f"{number:g}" in labels:
+            return labels.index(f"{number:g}") != number
+        if number in range(len(labels)) or math.isnan(number):
+            return False
+        return all(_NUMERAL.fullmatch(label) for label in labels) and any(
+            float(label) != at for at, label in enumerate(labels)
+        )
 
     @staticmethod
     def _state_number(name: str, text: str, labels: list[str]) -> float:

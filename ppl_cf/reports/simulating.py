@@ -7,16 +7,17 @@ import pandas as pd
 import pyro
 import torch
 
-from ppl_cf.errors import ModelError, TooLargeError
+from ppl_cf.errors import ModelError, QueryError, TooLargeError, listing
 from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.worlds import fit_shape
 from ppl_cf.language.terms import Constant, World
 from ppl_cf.session import Session
 from ppl_cf.structure import finite
-from ppl_cf.structure.program import Arrays, Tensors, blame_model
+from ppl_cf.structure.program import Arrays, Tensors, blame_model, for_every_unit
 from ppl_cf.structure.quantiles import quantiles
 from ppl_cf.structure.reader import Site
 from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
+from ppl_cf.structure.structure import reach
 
 MAX_CELLS = 10**9
 
@@ -31,6 +32,12 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
         for name, term in world
         if isinstance(term, Constant)
     }
+    children = structure.children()
+    if held := sorted((reach(action, children.__getitem__) - action.keys()) & structure.draws.keys()):
+        raise QueryError(
+            f"The action would change {listing(held)}, which posterior_samples fixes. Use .query(), or leave those "
+            "draws out."
+        )
     picks = np.random.default_rng(seed).integers(structure.draw_count, size=max(count, 1))
     draws = {name: values[picks] for name, values in structure.draws.items()}
 
@@ -51,9 +58,11 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
                 value = statement.computed if statement.kind == "deterministic" else _draw(site, statement.fn)
             valid = has_valid_parameters(statement.fn).all() | (statement.kind != "random" or site.name in action)
             values[site.name] = torch.where(valid, value.double(), torch.inf)
-            return value.clone()
+            return for_every_unit(value)
 
-        pyro.do(Intercept(draw)(structure.program), data=dict(action))()
+        pyro.do(
+            Intercept(draw)(structure.program), data={name: for_every_unit(value) for name, value in action.items()}
+        )()
         return values
 
     def work() -> Arrays:

@@ -283,8 +283,9 @@ class Answer(Report):
         if self._why_no_mean:
             blocks.append(f"no mean: {self._why_no_mean}")
         elif isinstance(self.mean, float):
+            word = "mean position" if isinstance(self.background.label(0), str) else "mean"
             blocks.append(
-                f"{'probability' if is_event(self.question.target) else 'mean'} {with_error(self.mean, self.mcse)}"
+                f"{'probability' if is_event(self.question.target) else word} {with_error(self.mean, self.mcse)}"
             )
         else:
             columns = {"mean": self.mean} | ({"mcse": self.mcse} if np.any(self.mcse) else {})

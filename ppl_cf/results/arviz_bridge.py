@@ -31,7 +31,8 @@ def to_arviz(
         for name, array in arrays.items():
             label = name.replace("/", "\N{DIVISION SLASH}")  # a DataTree reads a slash as a path
             unnamed = [f"{label}_dim_{axis}" for axis in range(np.ndim(array) - len(leading))]
-            variables[label] = ([*leading, *(dims or {}).get(name, unnamed)], array)
+            named = (dims or {}).get(name, [])
+            variables[label] = ([*leading, *named, *unnamed[len(named) :]], array)
         dataset = xarray.Dataset(variables)
         ticks = {dim: (coords or {}).get(str(dim), np.arange(size)) for dim, size in dataset.sizes.items()}
         if variables:

@@ -70,7 +70,7 @@ class _Digester(pickle.Pickler):
             own = {
                 name: member
                 for name, member in members.items()
-                if not name.startswith(("__", "_abc")) or name == "__call__"
+                if not name.startswith(("__", "_abc")) or isinstance(member, types.FunctionType)
             }
             return _holding(id(value), own, value.__bases__ if members else ())
         if isinstance(value, torch.distributions.Distribution):

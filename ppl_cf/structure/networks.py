@@ -34,7 +34,7 @@ class Network:
     def __call__(self) -> None:
         values: dict[str, torch.Tensor] = {}
         for name, parents in self.parents.items():
-            probs = torch.from_numpy(self.tables[name])[tuple(values[parent] for parent in parents)]
+            probs = torch.as_tensor(self.tables[name])[tuple(values[parent] for parent in parents)]
             values[name] = pyro.sample(name, dist.Categorical(probs))
 
 

@@ -75,6 +75,11 @@ def run_as_batch(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int,
     return {key: torch.cat([part[key] for part in parts]).numpy() for key in parts[0]}
 
 
+def for_every_unit(value: torch.Tensor) -> torch.Tensor:
+    """A copy for each unit of the batch, since `y += u` cannot write every unit's `u` into a `y` that they share."""
+    return torch.where(torch.rand(()) >= 0, value, value)
+
+
 def is_all_finite(values: torch.Tensor) -> bool:
     """Whether every unit's values are finite. A look at the whole batch, to skip work that would change nothing."""
     return math.isfinite(debug_unwrap(values).sum())

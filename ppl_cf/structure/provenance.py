@@ -1,8 +1,10 @@
 """Follow each site's value through the tensor operations of a run, and notice where it leaves them."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -53,6 +55,7 @@ _SHAPE_FROM_CONTENTS = {
     *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "repeat_interleave"),
     *("arange", "linspace", "zeros", "ones", "empty", "full", "eye"),
 }
+_SHAPE_FROM_ARGUMENTS = {"repeat", "tile", "narrow", "expand", "reshape", "view", "topk", "split", "chunk"}
 
 
 class Provenance(TorchFunctionMode):
@@ -62,8 +65,10 @@ class Provenance(TorchFunctionMode):
     Its sites join `escaped`, and anything later in the run may depend on them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_copies: bool = False) -> None:
         super().__init__()
+        self.keeps_copies = keeps_copies
+        self.strangers: list[tuple[weakref.ref, np.ndarray | None]] = []  # tensors that no operation was seen to make
         self.escaped: Sources = NONE
         self.kinked: set[str] = set()  # sites whose values went through an operation that may not be smooth
         self.turned: set[str] = set()  # or through one that is smooth but may not be monotone
@@ -82,6 +87,25 @@ class Provenance(TorchFunctionMode):
     def mark(self, tensor: torch.Tensor, sources: Sources) -> None:
         self._sources[id(tensor)] = sources
         self._keep_alive.append(tensor)
+
+    @property
+    def saw_writes(self) -> bool:
+        return bool(self._written)
+
+    def watch(self, values: Iterable[Any]) -> None:
+        """Note the tensors among some values that come from elsewhere."""
+        for value in values:
+            if isinstance(value, _SEQUENCES):
+                self.watch(value)
+            elif isinstance(value, torch.Tensor) and id(value) not in self._sources:
+                self.strangers.append(
+                    (weakref.ref(value), value.numpy(force=True).copy() if self.keeps_copies else None)
+                )
+
+    def made_out_of_sight(self) -> list[np.ndarray | None]:
+        """After the run: the strangers that did not outlive it, and so are not the model's own constants."""
+        self._keep_alive.clear()
+        return [contents for stranger, contents in self.strangers if stranger() is None]
 
     def sources(self, values: Iterable[Any]) -> Sources:
         """The sites behind the tensors among some values, however nested."""
@@ -106,6 +130,7 @@ class Provenance(TorchFunctionMode):
             return result
         name = getattr(func, "__name__", "")
         self.saw_float32 = self.saw_float32 or any(getattr(arg, "dtype", None) is torch.float32 for arg in args)
+        self.watch(args)
         if name == "broadcast_tensors":  # each output has the contents of one input
             for given, output in zip(args, result, strict=True):
                 self.mark(output, self.sources([given]))
@@ -116,6 +141,9 @@ class Provenance(TorchFunctionMode):
         if name in _RANDOM or ("dropout" in name and kwargs.get("training")):
             sources |= {STRAY_RANDOMNESS}
         if not sources:
+            for output in result if isinstance(result, _SEQUENCES) else (result,):
+                if isinstance(output, torch.Tensor) and not any(output is arg for arg in args):
+                    self.mark(output, NONE)
             return result
         self._note_shape(name.strip("_"), sources, [*args, *kwargs.values()], result, "rounding_mode" in kwargs)
 
@@ -131,6 +159,10 @@ class Provenance(TorchFunctionMode):
             else:
                 self.escaped |= sources
         if name in _SHAPE_FROM_CONTENTS or (name == "where" and len(args) + len(kwargs) == 1):
+            self.escaped |= sources
+        elif name in _SHAPE_FROM_ARGUMENTS:
+            self.escaped |= self.sources([*args[1:], *kwargs.values()])
+        elif name == "one_hot" and len(args) + len(kwargs) == 1:
             self.escaped |= sources
         elif name == "__getitem__":
             self.escaped |= self.sources(_shaping(args[1]))

@@ -82,11 +82,13 @@ class Reader:
         self.escaped: Sources = NONE
         self.kinked: set[str] = set()
         self.turned: set[str] = set()
-        self.uses_float32 = False
+        self.uses_float32 = self.writes_in_place = False
+        self.is_blind = False  # whether values pass through code that shows no trace of them, such as TorchScript
+        self.untraced: list[np.ndarray | None] = []  # what such code may have made in the last run
 
     def run(self, choose: Callable[[Statement], torch.Tensor | None] = lambda _: None) -> dict[str, torch.Tensor]:
         """Run once and return the values. Where `choose` gives None, a site takes a value of its own."""
-        tracker, values = Provenance(), {}
+        tracker, values = Provenance(keeps_copies=bool(self.untraced)), {}
 
         def visit(statement: Statement) -> torch.Tensor:
             if statement.name in values:
@@ -103,6 +105,8 @@ class Reader:
             finally:
                 tracker.resume()
             tracker.mark(value, frozenset([site.name]))
+            if self.is_blind:
+                tracker.escaped |= {site.name}
             return value
 
         python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -116,6 +120,8 @@ class Reader:
         if drew or STRAY_RANDOMNESS in tracker.escaped:
             raise stray_randomness("The model")
         self.escaped |= tracker.escaped
+        self.writes_in_place |= tracker.saw_writes
+        self.untraced = tracker.made_out_of_sight()
         self.kinked |= tracker.kinked
         self.turned |= tracker.turned
         self.uses_float32 |= tracker.saw_float32 or any(value.dtype == torch.float32 for value in values.values())
@@ -133,6 +139,8 @@ class Reader:
                 "and put the action in the query."
             )
         site.controls |= tracker.escaped
+        if statement.kind != "random":
+            tracker.watch([statement.fn.v if statement.kind == "deterministic" else statement.fn.log_factor])
         if statement.kind != "random" or type(fn) in _HOLD_ONLY_TENSORS:
             site.inputs |= tracker.sources(vars(fn).values())
         else:
@@ -219,6 +227,8 @@ def _describe(statement: Statement) -> Site:
             raise ModelError(f"The unobserved site {name!r} is under poutine.scale. Scale only the observations.")
         site.categories, site.event_dim = count_categories(fn), len(fn.event_shape)
         site.discrete = bool(site.categories) or fn.support.is_discrete
+        if not site.discrete and not example.is_floating_point():  # whole numbers were observed, but any can occur
+            site.example = example.to(torch.get_default_dtype())
         site.has_quantiles = type(fn) in _HOLD_ONLY_TENSORS or quantiles(fn) is not None
         site.in_plate = bool(message["cond_indep_stack"])
     return site
@@ -226,8 +236,8 @@ def _describe(statement: Statement) -> Site:
 
 def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -> Sources:
     """The sites behind a distribution that may keep its parameters anywhere: those that its density reads."""
-    before = tracker.escaped, tracker.kinked
-    tracker.escaped, tracker.kinked = NONE, set()
+    before = tracker.escaped, tracker.kinked, tracker.strangers
+    tracker.escaped, tracker.kinked, tracker.strangers = NONE, set(), []
     tracker.resume()
     try:
         density = statement.fn.log_prob(site.example)
@@ -236,5 +246,5 @@ def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -
     finally:
         tracker.pause()
     sources = tracker.sources([density, *vars(statement.fn).values()]) | tracker.escaped
-    tracker.escaped, tracker.kinked = before
+    tracker.escaped, tracker.kinked, tracker.strangers = before
     return sources

@@ -52,12 +52,25 @@ class Structure:
         with isolated(dtype=self.dtype), blame_model("when it was run", remedy):
             callers_params = set(pyro.get_param_store())
             self._runs = [self.reader.run()]
+            if self.reader.untraced and self._untraced_tensors_vary():
+                self.reader.is_blind = True
+                self._runs = [self.reader.run()]
             if self.opaque:
                 self._runs += [self.reader.run(_any_possible_value) for _ in range(EXPLORING_RUNS)]
             # Parameters that the model made for itself leave the store with us, and cannot be made inside a batch.
             self.program = self.reader.program = self.program.with_stored_params(leave_out=callers_params)
         if not self.sites:
             raise ModelError("The model has no sites. Name its variables with pyro.sample and pyro.deterministic.")
+
+    def _untraced_tensors_vary(self) -> bool:
+        """Whether tensors that appear from nowhere are functions of the sites, and not just constants."""
+        seen = set()
+        for _ in range(min(max(4000 // len(self.sites), 6), 24)):
+            self.reader.run(_any_possible_value)
+            seen.add(tuple(np.asarray(contents).tobytes() for contents in self.reader.untraced))
+            if len(seen) > 1:
+                return True
+        return False
 
     def read_path(self, values: Tensors) -> None:
         """Read the run that starts with some values."""
