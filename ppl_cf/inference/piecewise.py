@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr
+import torch
 
 from ppl_cf.inference.enumeration import run_conditioned
 from ppl_cf.inference.evidence import Atom, Unsolved, by_part
@@ -62,7 +62,8 @@ class Search:
         target = problem.by_group(problem.targets, units.group)[self.site]
         starts = [units.noise.get((name, FACTUAL), np.zeros(target.shape)) for name in self.noises]
         chooser = units.noise.get((self.site, FACTUAL))
-        axis, lot = np.divmod(ndtr(np.zeros(target.shape) if chooser is None else chooser) * 0.999999 * len(starts), 1)
+        level = np.zeros(target.shape) if chooser is None else torch.special.ndtr(torch.tensor(chooser)).numpy()
+        axis, lot = np.divmod(0.999999 * level * len(starts), 1)
 
         def placed(points: np.ndarray) -> list[np.ndarray]:
             return [np.where(axis == at, points, start) for at, start in enumerate(starts)]
