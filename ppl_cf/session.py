@@ -147,10 +147,12 @@ class Session:
 
     def _has_float32(self, question: Question) -> bool:
         """Whether the model, or a value that it is given, has been rounded to float32."""
+        if self.structure.reader.uses_float32:
+            return True
         asked = (variable for term in (question.target, *question.events) for variable in all_variables(term))
         actions = (value.value for variable in asked for _, value in variable.world if isinstance(value, Constant))
         given = [np.ravel(values)[:16] for values in (*actions, *question.observed.values())]
-        return self.structure.reader.uses_float32 or bool(given and looks_rounded(np.concatenate(given)).any())
+        return bool(given and looks_rounded(np.concatenate(given)).any())
 
     def answer(self, question: Question, request: Request) -> Answer:
         """Answer a question; if only its mean is determined, then that."""

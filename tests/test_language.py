@@ -68,7 +68,7 @@ def test_any_name_can_be_quoted(name):
         ("Y ** 2", "no arithmetic but"),
         ("Y # note", "not part of the language"),
         ("Y.real", "backticks"),
-        ("__import__('os').getcwd()", "Cannot read"),
+        ("__import__('os').getcwd()", "no indexing, and no arithmetic but"),
         ("blood pressure > 1", "backticks"),
         ("dose == high", "put it in quotes"),
         ("dose == 'hihg'", "Did you mean 'high'"),

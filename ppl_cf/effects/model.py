@@ -299,6 +299,7 @@ class EffectModel(Estimator):
             The labels of the arms to compare.
         max_rows : int, optional
             Keep a large table's draws small. ``ate`` is still over all rows.
+
         Returns
         -------
         InferenceData or DataTree
@@ -387,6 +388,7 @@ class EffectModel(Estimator):
         ----------
         path : str or Path
             The file to read.
+
         Returns
         -------
         EffectModel

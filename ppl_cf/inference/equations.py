@@ -98,10 +98,8 @@ def plan_solving(problem: Problem, lessons: Lessons, rng: np.random.Generator) -
 def _plan_projection(solver: Solver, sites: list[str], noises: set[str]) -> None:
     problem = solver.problem
     solver.entangled, solver.shared_noise = sites, sorted(noises, key=problem.order.__getitem__)
-    size, targets = (
-        sum(math.prod(problem.sites[name].shape) for name in noises),
-        [problem.targets[name] for name in sites],
-    )
+    size = sum(math.prod(problem.sites[name].shape) for name in noises)
+    targets = [problem.targets[name] for name in sites]
     if not 0 < size <= MAX_SHARED_NOISE:
         raise Unsolved(sites)
     if size == sum(target[0].size for target in targets) and not any(np.isnan(target).any() for target in targets):

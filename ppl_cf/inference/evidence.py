@@ -48,7 +48,7 @@ def weigh_observations(problem: Problem, units: Units) -> Units:
     """Add the factual run's scores, and rule out units that do not reproduce the observed values."""
     run = units.runs[FACTUAL]
     scored = units = units.weighed(run["log_weight"], run["violation"])
-    for name, observed in problem.by_group(problem.evidence, units.group).items():
+    for name, observed in problem.rows_of(problem.evidence, units.group).items():
         if ("computed", name) not in run and problem.structure.batched:
             continue
         value = run.get(("computed", name), run["value", name])
@@ -58,7 +58,7 @@ def weigh_observations(problem: Problem, units: Units) -> Units:
             continue
         gaps, per_unit = mismatch(problem, name, value, observed), name in problem.per_unit
         if name in problem.targets:
-            was_solved = ~np.isnan(problem.by_group(problem.targets, units.group)[name])
+            was_solved = ~np.isnan(problem.rows_of(problem.targets, units.group)[name])
             plausible = scored.final_log_weight > -1e6  # a root further out than this drowns in rounding
             if (plausible & (by_part(problem, gaps * was_solved, per_unit) > 0)).any():
                 raise Unsolved([name])

@@ -13,11 +13,11 @@ NO_DRAW_FITS = "no draw fits the evidence, which is either impossible or too rar
 
 
 def weigh_proposals(
-    method: str, space: NoiseSpace, points: np.ndarray, log_ratio: np.ndarray | float, least_ess: float
+    method: str, space: NoiseSpace, points: np.ndarray, log_ratio: np.ndarray, least_ess: float
 ) -> Estimate:
     """The self-normalised estimate from points whose prior over proposal density has the logarithm `log_ratio`."""
     values, log_weight, joint = space.outcomes(points)
-    log_weight = log_weight + log_ratio
+    log_weight = log_weight + space.by_group(log_ratio)
     peak = np.nan_to_num(log_weight.max(axis=1, keepdims=True), neginf=0.0)
     weights = np.exp(log_weight - peak)
     estimate = Estimate.weighted(method, values, weights)

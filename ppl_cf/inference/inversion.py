@@ -1,6 +1,6 @@
 """Evidence on a deterministic site that chance would never, or seldom, reproduce: solve for the noise instead."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from ppl_cf.inference.bracket import Bracket, crossings
 from ppl_cf.inference.enumeration import run_conditioned
 from ppl_cf.inference.evidence import Unsolved, by_part, mismatch
 from ppl_cf.inference.piecewise import Search
+from ppl_cf.inference.probing import computed, run_at
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.projection import project
 from ppl_cf.inference.scope import FACTUAL
@@ -48,16 +49,9 @@ def probe(
     `points` holds, for each equation, an array by point, unit and element. So do the results: the values that the
     noise site took, and those that the observed site's mechanism gave.
     """
-    count = len(points[0])
-    trial = units.repeated(count)
-    noise = {(eq.noise, FACTUAL): z.reshape(len(trial), *z.shape[2:]) for eq, z in zip(equations, points, strict=True)}
-    evidence = problem.evidence_of(trial.group) | tiled(solved, count)
-    run = run_conditioned(problem, replace(trial, noise=trial.noise | noise), evidence)
+    run = run_at(problem, units, {eq.noise: z for eq, z in zip(equations, points, strict=True)}, solved)
     return [
-        (
-            run["value", eq.noise].reshape(z.shape),
-            run.get(("computed", eq.site), np.full(z.shape, np.nan)).reshape(z.shape),
-        )
+        (run["value", eq.noise].reshape(z.shape), computed(run, eq.site, z.shape))
         for eq, z in zip(equations, points, strict=True)
     ]
 
@@ -87,7 +81,7 @@ class Solver:
         solved = draw_beforehand(problem, units)
         if self.entangled:
             units = project(problem, units, self.entangled, self.shared_noise, solved)
-        targets = problem.by_group(problem.targets, units.group)
+        targets = problem.rows_of(problem.targets, units.group)
         for stage in self.stages:
             units = stage(units, solved) if isinstance(stage, Search) else self.invert(units, stage, targets, solved)
         return self.choose(units, solved) if self.finite else (units, solved)

@@ -9,7 +9,7 @@ import numpy as np
 from ppl_cf.errors import TooLargeError
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.language.question import show
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, evaluate, same
+from ppl_cf.language.terms import Constant, Operation, Term, Variable, evaluate, merge_same
 
 _MAX_CELLS = 2**12
 
@@ -19,8 +19,7 @@ def with_variables(target: Term, wanted: Sequence[Variable], answer: Callable[[T
     supports = []
     for variable in wanted:
         marginal = answer(variable)
-        seen = np.unique(marginal.values[0][marginal.weights[0] > 0])
-        supports.append(seen[~same(seen, np.append(np.nan, seen[:-1]))])
+        supports.append(merge_same(np.unique(marginal.values[0][marginal.weights[0] > 0])))
         if math.prod(map(len, supports)) > _MAX_CELLS:
             raise TooLargeError(f"The variables have more than {_MAX_CELLS:,} joint values. Ask about fewer.")
     shape = [len(support) for support in supports]

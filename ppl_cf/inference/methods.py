@@ -76,14 +76,19 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
 def _by_conditioned_twin(structure: Structure, question: Question, request: Request) -> Estimate | None:
     if request.method not in ("auto", "twin") or request.avoid_twin or question.rows > _MOST_READINGS:
         return None
-    parts, draws = [], structure.draw_count
+    parts = []
     for at in range(question.rows):
         conditioned = with_measurements_observed(structure, question.take(slice(at, at + 1)))
         part = conditioned and _by_twin(*conditioned, request)
         if part is None:
             return None
-        parts.append((at * draws + np.arange(draws), part))
-    return merge(parts, question.rows * draws)
+        parts.append((np.array([at]), part))
+    return _merge_rows(parts, question.rows, structure.draw_count)
+
+
+def _merge_rows(parts: list[tuple[np.ndarray, Estimate]], rows: int, draws: int) -> Estimate:
+    """Put estimates for sets of rows together. Each row has a group for each posterior draw."""
+    return merge([((own[:, None] * draws + np.arange(draws)).ravel(), part) for own, part in parts], rows * draws)
 
 
 def _by_twin(structure: Structure, question: Question, request: Request) -> Estimate | None:
@@ -112,12 +117,11 @@ def _by_running(structure: Structure, question: Question, request: Request, less
                 return _attempt(problem, request, lessons)
         except Unsolved as setback:
             lessons.learn(setback)
-    draws, parts = structure.draw_count, []
+    parts = []
     for at, rows in enumerate(patterns):
         reseeded = replace(request, seed=request.seed + at)
-        part = _by_running(structure, question.take(rows), reseeded, lessons.for_rows(rows))
-        parts.append(((rows[:, None] * draws + np.arange(draws)).ravel(), part))
-    return merge(parts, question.rows * draws)
+        parts.append((rows, _by_running(structure, question.take(rows), reseeded, lessons.for_rows(rows))))
+    return _merge_rows(parts, question.rows, structure.draw_count)
 
 
 def _attempt(problem: Problem, request: Request, lessons: Lessons) -> Estimate:

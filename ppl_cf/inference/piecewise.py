@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ppl_cf.inference.enumeration import run_conditioned
 from ppl_cf.inference.evidence import Atom, Unsolved, by_part
+from ppl_cf.inference.probing import computed, run_at
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.roots import COARSE, FINE, FlatAtZero, TooManyRoots, find_roots
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.units import Units, tiled
+from ppl_cf.inference.units import Units
 from ppl_cf.structure.program import Arrays
 
 _POINTS_PER_BATCH = 2**20
@@ -59,7 +59,7 @@ class Search:
     def _move(self, units: Units, solved: Arrays) -> tuple[np.ndarray, ...]:
         """The log weight, and the new values of the noises, by unit and element."""
         problem = self.problem
-        target = problem.by_group(problem.targets, units.group)[self.site]
+        target = problem.rows_of(problem.targets, units.group)[self.site]
         starts = [units.noise.get((name, FACTUAL), np.zeros(target.shape)) for name in self.noises]
         chooser = units.noise.get((self.site, FACTUAL))
         level = np.zeros(target.shape) if chooser is None else torch.special.ndtr(torch.tensor(chooser)).numpy()
@@ -95,12 +95,8 @@ class Search:
 
     def _values(self, units: Units, solved: Arrays, points: list[np.ndarray]) -> np.ndarray:
         """What the site's mechanism gives. Each noise has an array by point, unit and element."""
-        count = len(points[0])
-        trial = units.repeated(count)
-        noise = {(name, FACTUAL): z.reshape(-1, *z.shape[2:]) for name, z in zip(self.noises, points, strict=True)}
-        evidence = self.problem.evidence_of(trial.group) | tiled(solved, count)
-        run = run_conditioned(self.problem, replace(trial, noise=trial.noise | noise), evidence)
-        return run.get(("computed", self.site), np.full(points[0].shape, np.nan)).reshape(points[0].shape)
+        run = run_at(self.problem, units, dict(zip(self.noises, points, strict=True)), solved)
+        return computed(run, self.site, points[0].shape)
 
     def _slopes(self, units: Units, solved: Arrays, points: list[np.ndarray]) -> np.ndarray:
         """The sum of the absolute slopes along the axes."""

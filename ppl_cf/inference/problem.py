@@ -172,9 +172,9 @@ class Problem:
         draws = {
             name: draws[groups % self.draw_count] for name, draws in self.structure.draws.items() if name in needed
         }
-        return draws | self.by_group(self.evidence, groups)
+        return draws | self.rows_of(self.evidence, groups)
 
-    def by_group(self, by_row: Arrays, groups: np.ndarray) -> Arrays:
+    def rows_of(self, by_row: Arrays, groups: np.ndarray) -> Arrays:
         """Each group's row of some arrays."""
         rows: np.ndarray | slice = groups // self.draw_count if self.draw_count > 1 else groups
         if self.draw_count == 1 and len(groups) and (np.diff(groups) == 1).all():

@@ -63,7 +63,7 @@ def _sample(problem: Problem, method: str, num_samples: int | None, seed: int, b
     def weighting(space: NoiseSpace, draws: int) -> Estimate:
         exact = normal_proposals(space, draws) if method == "auto" else None
         points, log_ratio = exact or space.propose(space.active, draws)
-        return weigh_proposals("importance", space, points, space.by_group(log_ratio), least_ess)
+        return weigh_proposals("importance", space, points, log_ratio, least_ess)
 
     def chains(space: NoiseSpace, draws: int) -> Estimate:
         return mcmc(space, draws, least_ess, bar)

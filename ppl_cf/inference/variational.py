@@ -69,5 +69,5 @@ def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
             del store[name]
 
     points, log_prior = guide.to_noise(torch.cat(pieces))
-    estimate = weigh_proposals("svi", space, points, space.by_group(log_prior - log_q), least_ess)
+    estimate = weigh_proposals("svi", space, points, log_prior - log_q, least_ess)
     return replace(estimate, details={"elbo": np.array(elbo)})

@@ -46,6 +46,11 @@ def same(left: np.ndarray | float, right: np.ndarray | float) -> np.ndarray:
         return np.equal(left, right) | (gap <= np.minimum(rounding, most))
 
 
+def merge_same(ascending: np.ndarray) -> np.ndarray:
+    """Sorted values, without those that are the `same` as the one before."""
+    return ascending[~same(ascending, np.append(np.nan, ascending[:-1]))]
+
+
 def looks_rounded(values: np.ndarray | float) -> np.ndarray:
     """Whether a number is a float32 that needs most of its digits, as 0.1 does once it has been one."""
     with np.errstate(all="ignore"):

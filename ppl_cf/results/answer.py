@@ -15,7 +15,7 @@ from ppl_cf.errors import ConvergenceError, Error, QueryError, UndeterminedError
 from ppl_cf.inference.convergence import ess, pareto_k, rhat
 from ppl_cf.inference.estimate import Estimate, quantiles, spread_and_error
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import is_event, same
+from ppl_cf.language.terms import is_event, merge_same
 from ppl_cf.results.export import answer_to_arviz
 from ppl_cf.results.report import Block, Report
 
@@ -182,7 +182,7 @@ class Answer(Report):
         if not whole and len(distinct) > (_MOST_VALUES if self.is_exact else max(occurring.size // 20, 2)):
             return None
         if not whole:  # 0.1 + 0.2 and 0.3 are one value
-            distinct = distinct[~same(distinct, np.append(np.nan, distinct[:-1]))]
+            distinct = merge_same(distinct)
         return distinct, ((distinct[1:] + distinct[:-1]) / 2).searchsorted(values)
 
     @property

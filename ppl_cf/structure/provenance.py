@@ -145,7 +145,7 @@ class Provenance(TorchFunctionMode):
                 if isinstance(output, torch.Tensor) and not any(output is arg for arg in args):
                     self.mark(output, NONE)
             return result
-        self._note_shape(name.strip("_"), sources, [*args, *kwargs.values()], result, "rounding_mode" in kwargs)
+        self._note_bends(name.strip("_"), sources, [*args, *kwargs.values()], result, "rounding_mode" in kwargs)
 
         in_place = name == "__setitem__" or (name.endswith("_") and bool(args) and result is args[0])
         if in_place or kwargs.get("out") is not None or kwargs.get("inplace"):
@@ -168,7 +168,7 @@ class Provenance(TorchFunctionMode):
             self.escaped |= self.sources(_shaping(args[1]))
         return result
 
-    def _note_shape(self, name: str, sources: Sources, args: list[Any], result: Any, rounds: bool) -> None:
+    def _note_bends(self, name: str, sources: Sources, args: list[Any], result: Any, rounds: bool) -> None:
         """Record whose values may have been bent, and how."""
         if rounds or name not in _SMOOTH or (isinstance(result, torch.Tensor) and not result.is_floating_point()):
             self.kinked.update(sources)

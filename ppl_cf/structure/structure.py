@@ -84,9 +84,9 @@ class Structure:
     def observing(self, values: Arrays) -> "Structure | None":
         """A reading of the same model, conditioned on some sites. None if values are missing or masked."""
         data = {name: self.sites[name].cast(torch.tensor(value)) for name, value in values.items()}
-        program = replace(self.program, model=pyro.condition(self.program.model, data=data))
         if any(value.isnan().any() for value in data.values()):
             return None
+        program = replace(self.program, model=pyro.condition(self.program.model, data=data))
         conditioned = Structure(program, self.draws, self.dtype)
         seen = (conditioned.sites[name].observation for name in values)
         return None if any(value is None or np.isnan(value).any() for value in seen) else conditioned
