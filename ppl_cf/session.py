@@ -76,7 +76,7 @@ class Session:
         check_noise(self.noise, sites)
         for argument, names in (("states", states), ("posterior_samples", draws)):
             for name in names:
-                if name not in sites and not _GUIDES_OWN.fullmatch(str(name)):
+                if name not in sites and not (names is draws and _GUIDES_OWN.fullmatch(str(name))):
                     raise ModelError(f"{argument} names {name!r}, which is no site. {suggestion(name, sites)}")
         for name, labels in self.states.items():
             if (

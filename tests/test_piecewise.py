@@ -124,3 +124,15 @@ def test_a_decreasing_transform_keeps_its_quantile():
         )
 
     assert cf.SCM(story).query("y(x=-2)", given={"x": 1, "y": -2}).mean == pytest.approx(-4)
+
+
+def test_a_table_of_evidence_beside_a_censored_vector_that_the_model_observes():
+    def story():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        with pyro.plate("three", 3):
+            censored = (x + pyro.sample("u", dist.Normal(0.0, 1.0))).relu()
+            pyro.sample("y", dist.Delta(censored), obs=torch.tensor([0.0, 1.0, 2.0]))
+
+    answer = cf.SCM(story).query("u", given=pd.DataFrame({"x": [0.0, 1.0]}), num_samples=4000, seed=0)
+    expected = np.array([[stats.truncnorm(-np.inf, -x).mean(), 1 - x, 2 - x] for x in (0, 1)])
+    assert np.all(np.abs(answer.mean - expected) <= 4 * answer.mcse + 1e-9)

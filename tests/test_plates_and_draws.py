@@ -160,3 +160,8 @@ def test_parts_of_a_plate_that_meet_only_in_the_tail():
     expected = np.average(draws.mean(axis=1), weights=np.exp(squares.sum(axis=1) / 2))
     answer = cf.SCM(story).query("x", given={"y": [5, 5, 5]}, method="mcmc", num_samples=4000, seed=0)
     assert np.all(np.abs(answer.mean - expected) < 4 * answer.mcse)
+
+
+def test_only_draws_may_hold_a_guides_own_sites():
+    with pytest.raises(cf.ModelError, match="states names 'X_aux'"):
+        cf.SCM(lambda: pyro.sample("X", dist.Bernoulli(0.5)), states={"X_aux": ["off", "on"]})

@@ -23,9 +23,10 @@ def distinct_rows(question: Question) -> tuple[Question, np.ndarray]:
 
 
 def rows_by_pattern(columns: Iterable[np.ndarray], rows: int) -> list[np.ndarray]:
-    """The rows, in sets that have their NaNs in the same columns."""
-    gaps = [gap for gap in map(np.isnan, columns) if gap.any()]
-    if not gaps or rows == 1:
+    """The rows, in sets that have their NaNs in the same places."""
+    by_element = (gap for column in columns if rows > 1 for gap in np.isnan(column).reshape(rows, -1).T)
+    gaps = [gap for gap in by_element if gap.any()]
+    if not gaps:
         return [np.arange(rows)]
     pattern_of = _number(gaps, rows)
     return np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
