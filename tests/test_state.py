@@ -3,6 +3,7 @@
 import pickle
 import random
 import sys
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -148,3 +149,15 @@ def test_a_setting_that_only_a_constructor_reads():
     assert scm.query("X").mean == pytest.approx(0.2)
     settings["rate"] = 0.9
     assert scm.query("X").mean == pytest.approx(0.9)
+
+
+def test_another_threads_random_number_is_not_blamed_on_the_model():
+    bystanders = [threading.Thread(target=random.random)]
+
+    def story():
+        pyro.sample("X", dist.Bernoulli(0.3))
+        while bystanders:
+            (bystander := bystanders.pop()).start()
+            bystander.join()
+
+    assert cf.SCM(story).query("X").mean == pytest.approx(0.3)

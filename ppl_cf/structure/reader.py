@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
@@ -16,6 +17,7 @@ from ppl_cf.structure.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sour
 from ppl_cf.structure.quantiles import quantiles
 from ppl_cf.structure.statements import Intercept, Kind, Statement, has_valid_parameters
 
+_REPLAYS = 8
 _HOLD_ONLY_TENSORS = (dist.Bernoulli, dist.Categorical, dist.Normal)
 
 
@@ -109,14 +111,16 @@ class Reader:
                 tracker.escaped |= {site.name}
             return value
 
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        python_state, numpy_state, drew = random.getstate(), np.random.get_state(), True
         try:
             with torch.no_grad(), tracker, Intercept(visit):
                 self.program()
-            drew = random.getstate() != python_state or not all(map(np.array_equal, np.random.get_state(), numpy_state))
+            # Other threads, such as a Dask worker's, share these generators. Only the model moves them every time.
+            drew = _has_moved(python_state, numpy_state) and all(self._draws_again(values) for _ in range(_REPLAYS))
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            if drew:
+                random.setstate(python_state)
+                np.random.set_state(numpy_state)
         if drew or STRAY_RANDOMNESS in tracker.escaped:
             raise stray_randomness("The model")
         self.escaped |= tracker.escaped
@@ -126,6 +130,17 @@ class Reader:
         self.turned |= tracker.turned
         self.uses_float32 |= tracker.saw_float32 or any(value.dtype == torch.float32 for value in values.values())
         return values
+
+    def _draws_again(self, values: dict[str, torch.Tensor]) -> bool:
+        """Whether Python's or NumPy's generator moves during another run along the same path."""
+
+        def replay(statement: Statement) -> torch.Tensor:
+            return (values[statement.name] if statement.name in values else _own_value(statement)).clone()
+
+        before = random.getstate(), np.random.get_state()
+        with torch.no_grad(), Intercept(replay):
+            self.program()
+        return _has_moved(*before)
 
     def _note(self, statement: Statement, tracker: Provenance) -> Site:
         site = self.sites.get(statement.name) or self.sites.setdefault(statement.name, _describe(statement))
@@ -173,6 +188,10 @@ class Reader:
             ):
                 raise _invalid_parameters(statement)
         return site
+
+
+def _has_moved(python_state: Any, numpy_state: Any) -> bool:
+    return random.getstate() != python_state or not all(map(np.array_equal, np.random.get_state(), numpy_state))
 
 
 def stray_randomness(subject: str) -> ModelError:
