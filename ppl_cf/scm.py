@@ -15,14 +15,14 @@ from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.inference.methods import METHODS, Request
 from ppl_cf.isolation import isolated, peek_seed, resolve_seed
 from ppl_cf.language.question import Given, Query, world_of
+from ppl_cf.model.networks import read_network
+from ppl_cf.model.program import Program
 from ppl_cf.results.answer import Answer
 from ppl_cf.results.comparison import Comparison
 from ppl_cf.results.explanation import Explanation
 from ppl_cf.results.plan import QueryPlan
 from ppl_cf.results.report import Block, Report
 from ppl_cf.session import Session, as_draws
-from ppl_cf.structure.networks import read_network
-from ppl_cf.structure.program import Program
 
 if TYPE_CHECKING:
     import networkx as nx

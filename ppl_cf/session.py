@@ -15,8 +15,8 @@ import torch
 from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, UndeterminedError, listing, suggestion
 from ppl_cf.inference.estimate import Estimate, weighted_sum
 from ppl_cf.inference.evidence import Unsolved
+from ppl_cf.inference.exact.joint import with_variables
 from ppl_cf.inference.hidden_noise import Noise, check_noise
-from ppl_cf.inference.joint import with_variables
 from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.methods import Request, estimate
 from ppl_cf.inference.worlds import fit_shape
@@ -35,10 +35,10 @@ from ppl_cf.language.terms import (
     variables,
 )
 from ppl_cf.language.vocabulary import Vocabulary
+from ppl_cf.model.fingerprint import fingerprint
+from ppl_cf.model.program import ModelFailure, Program
+from ppl_cf.model.structure import Structure, reach
 from ppl_cf.results.answer import Answer, Background
-from ppl_cf.structure.fingerprint import fingerprint
-from ppl_cf.structure.program import ModelFailure, Program
-from ppl_cf.structure.structure import Structure, reach
 
 T = TypeVar("T")
 _MAX_NEW_PATHS = 100

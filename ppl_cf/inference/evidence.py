@@ -6,11 +6,11 @@ import numpy as np
 
 from ppl_cf.errors import ModelError, QueryError, listing
 from ppl_cf.inference.hidden_noise import is_ambiguous, undetermined
+from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import COMPARISONS, Operation, Term, same, variables
-from ppl_cf.structure.program import Arrays
+from ppl_cf.model.program import Arrays
 
 
 class Unsolved(ModelError):
@@ -32,19 +32,19 @@ class Atom(Unsolved):
         self.where = where
 
 
-def fill_gaps(problem: Problem, units: Units) -> tuple[Units, Arrays]:
+def fill_gaps(problem: Problem, units: Particles) -> tuple[Particles, Arrays]:
     """The values to condition on. Where a site is observed in part, the rest takes the values listed for it."""
     evidence = problem.evidence_of(units.group)
     for (name, world), listed in units.chosen.items():
         if not world and name in problem.observed:
             seen = np.asarray(evidence.get(name, problem.sites[name].observation))
             clashes = np.abs(listed - seen) > 0  # the parts of a plate are listed together, observed or not
-            units = units.weighed(violation=by_part(problem, clashes, name in problem.per_unit))
+            units = units.weighed(violation=by_part(problem, clashes, name in problem.per_part))
             evidence[name] = np.where(np.isnan(seen), listed, seen)
     return units, evidence
 
 
-def weigh_observations(problem: Problem, units: Units) -> Units:
+def weigh_observations(problem: Problem, units: Particles) -> Particles:
     """Add the factual run's scores, and rule out units that do not reproduce the observed values."""
     run = units.runs[FACTUAL]
     scored = units = units.weighed(run["log_weight"], run["violation"])
@@ -56,20 +56,20 @@ def weigh_observations(problem: Problem, units: Units) -> Units:
             value = np.where(np.isnan(value), run["value", name], value)
         if np.abs(value - observed).max(initial=0) <= problem.tolerances.get(name, 0):
             continue
-        gaps, per_unit = mismatch(problem, name, value, observed), name in problem.per_unit
+        gaps, per_part = mismatch(problem, name, value, observed), name in problem.per_part
         if name in problem.targets:
             was_solved = ~np.isnan(problem.rows_of(problem.targets, units.group)[name])
             plausible = scored.final_log_weight > -1e6  # a root further out than this drowns in rounding
-            if (plausible & (by_part(problem, gaps * was_solved, per_unit) > 0)).any():
+            if (plausible & (by_part(problem, gaps * was_solved, per_part) > 0)).any():
                 raise Unsolved([name])
-        units = units.weighed(violation=by_part(problem, gaps, per_unit))
+        units = units.weighed(violation=by_part(problem, gaps, per_part))
     for name in problem.evidence:
         if problem.sites[name].is_mixed and problem.is_continuous(name):
             units = _prefer_atoms(problem, units, name)
     return units
 
 
-def _prefer_atoms(problem: Problem, units: Units, name: str) -> Units:
+def _prefer_atoms(problem: Problem, units: Particles, name: str) -> Particles:
     """If a branch that computes a site can give its observed value, one that draws it has no chance."""
     shape, rows = problem.evidence[name].shape, units.group // problem.draw_count
     computed = units.runs[FACTUAL].get(("computed", name), np.full((len(units), *shape[1:]), np.nan))
@@ -78,7 +78,7 @@ def _prefer_atoms(problem: Problem, units: Units, name: str) -> Units:
     np.logical_or.at(seen, rows[alive], same(computed, problem.evidence[name][rows])[alive])
     if (seen & ~known).any():
         raise Atom(name, seen)
-    return units.weighed(violation=by_part(problem, known[rows] & np.isnan(computed), name in problem.per_unit))
+    return units.weighed(violation=by_part(problem, known[rows] & np.isnan(computed), name in problem.per_part))
 
 
 def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -91,22 +91,22 @@ def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarra
     return np.where(agrees, 0.0, 1 + np.nan_to_num(gap, posinf=1.0))
 
 
-def weigh_events(problem: Problem, units: Units) -> Units:
+def weigh_events(problem: Problem, units: Particles) -> Particles:
     """Rule out the units in which an event of the evidence fails."""
     for event in problem.events:
-        per_unit = any(variable.name in problem.per_unit for variable in variables(event))
-        units = units.weighed(violation=by_part(problem, np.moveaxis(_distance(units, event, True), -1, 0), per_unit))
+        per_part = any(variable.name in problem.per_part for variable in variables(event))
+        units = units.weighed(violation=by_part(problem, np.moveaxis(_distance(units, event, True), -1, 0), per_part))
     return units
 
 
-def by_part(problem: Problem, values: np.ndarray, per_unit: bool) -> np.ndarray:
+def by_part(problem: Problem, values: np.ndarray, per_part: bool) -> np.ndarray:
     """Sum the elements within each independent part of a plate."""
-    parts = problem.units if per_unit else 1
+    parts = problem.parts if per_part else 1
     values = values.reshape(len(values), parts, int(np.prod(values.shape[1:])) // parts)
     return values[..., 0] if values.shape[2] == 1 else values.sum(axis=2)
 
 
-def _distance(units: Units, term: Term, wanted: bool) -> np.ndarray:
+def _distance(units: Particles, term: Term, wanted: bool) -> np.ndarray:
     """How far an event is from being as wanted, with the units' axis last."""
     match term:
         case Operation("not", (operand,)):
@@ -123,7 +123,7 @@ def _distance(units: Units, term: Term, wanted: bool) -> np.ndarray:
     return np.where(holds == wanted, 0.0, gap)
 
 
-def check_units(problem: Problem, units: Units) -> None:
+def check_units(problem: Problem, units: Particles) -> None:
     """Raise if a unit that the evidence allows has an invalid value, or needs an assumption that was not made."""
     alive = units.final_log_weight != -np.inf
     for world, run in units.runs.items():
@@ -133,7 +133,7 @@ def check_units(problem: Problem, units: Units) -> None:
                 if not problem.structure.batched:
                     reached = run.get(("reached", name), np.zeros(len(units))) > 0
                     broken &= reached.reshape(-1, *(1,) * (broken.ndim - 1))
-                if broken.any() and (alive & (by_part(problem, broken, name in problem.per_unit) > 0)).any():
+                if broken.any() and (alive & (by_part(problem, broken, name in problem.per_part) > 0)).any():
                     raise ModelError(
                         f"The site {name!r} is sometimes not a number, or has invalid parameters"
                         f"{' under the intervention' if world else ''}. Keep its mechanism within its domain."
@@ -150,12 +150,12 @@ def check_units(problem: Problem, units: Units) -> None:
         raise undetermined(names)
 
 
-def _is_ambiguous(problem: Problem, units: Units, name: str, alive: np.ndarray) -> bool:
+def _is_ambiguous(problem: Problem, units: Particles, name: str, alive: np.ndarray) -> bool:
     runs = [units.runs[world] for world in problem.strict.worlds_of(name)]
     settings = [run["setting", name] for run in runs if ("setting", name) in run]
     uncertain = [(setting[..., : problem.sites[name].categories or 3] > 0).sum(-1) > 1 for setting in settings]
     ambiguous = is_ambiguous(uncertain, settings)
-    return bool(ambiguous.any() and (alive & (by_part(problem, ambiguous, name in problem.per_unit) > 0)).any())
+    return bool(ambiguous.any() and (alive & (by_part(problem, ambiguous, name in problem.per_part) > 0)).any())
 
 
 def undefined_target(text: str) -> QueryError:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl_cf.errors import ModelError, TooLargeError, UndeterminedError, listing, suggestion
-from ppl_cf.structure.reader import Site
+from ppl_cf.model.reader import Site
 
 KINDS = ("monotone", "gumbel", "independent")
 Noise = str | Mapping[str, str] | None

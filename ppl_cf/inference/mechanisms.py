@@ -15,16 +15,16 @@ from pyro.poutine.messenger import Messenger
 
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.hidden_noise import same_setting
+from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import World
-from ppl_cf.structure import finite
-from ppl_cf.structure.density import log_density, position
-from ppl_cf.structure.program import Arrays, Tensors, blame_model, for_every_unit, is_all_finite, only_where
-from ppl_cf.structure.quantiles import quantiles
-from ppl_cf.structure.reader import Site
-from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
+from ppl_cf.model.density import log_density, position
+from ppl_cf.model.distributions import finite
+from ppl_cf.model.distributions.quantiles import quantiles
+from ppl_cf.model.program import Arrays, Tensors, blame_model, for_every_unit, is_all_finite, only_where
+from ppl_cf.model.reader import Site
+from ppl_cf.model.statements import Intercept, Statement, has_valid_parameters
 
 
 class UnreadPath(ModelError):
@@ -50,7 +50,7 @@ def as_trace(values: Tensors) -> Trace:
     return trace
 
 
-def run_world(problem: Problem, units: Units, world: World, run: Callable[..., None], **values: Arrays) -> Arrays:
+def run_world(problem: Problem, units: Particles, world: World, run: Callable[..., None], **values: Arrays) -> Arrays:
     """Call `run(mechanisms, **values)` for each unit, with that unit's values, and collect the records."""
     inputs = {(role, name): array for role, arrays in values.items() for name, array in arrays.items()}
     inputs |= _carried_inputs(problem, units, world)
@@ -84,7 +84,7 @@ def run_world(problem: Problem, units: Units, world: World, run: Callable[..., N
     return record
 
 
-def _carried_inputs(problem: Problem, units: Units, world: World) -> Arrays:
+def _carried_inputs(problem: Problem, units: Particles, world: World) -> Arrays:
     """The noise for this world, and what earlier worlds have settled."""
     inputs, factual = {}, units.runs.get(FACTUAL, {}) if world else {}
     for name in problem.scope.needed[world]:
@@ -254,14 +254,14 @@ class Mechanisms:
         return torch.cat(parts, dim=-1)
 
     def score(self, name: str, log_weight: torch.Tensor) -> None:
-        units = self.problem.units
-        if units == 1 or name in self.problem.per_unit:
+        units = self.problem.parts
+        if units == 1 or name in self.problem.per_part:
             self.scores[name] = log_weight.reshape(units, -1)
         else:  # shared out among the parts of the plate, so that it counts once
             self.scores[name] = (log_weight / units).reshape(1, -1).expand(units, -1)
 
     def finish(self) -> Tensors:
-        zeros = torch.zeros(self.problem.units, dtype=torch.float64)
+        zeros = torch.zeros(self.problem.parts, dtype=torch.float64)
         total = sum((score.sum(1) if score.shape[1] > 1 else score[:, 0] for score in self.scores.values()), zeros)
         if is_all_finite(total):  # nothing is ruled out and nothing is broken
             return self.record | {"log_weight": total, "violation": zeros, "culprit": torch.tensor(0)}

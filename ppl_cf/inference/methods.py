@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ppl_cf.errors import ConvergenceError, ModelError, TooLargeError, UndeterminedError, listing
-from ppl_cf.inference.equations import Lessons
 from ppl_cf.inference.estimate import Estimate, merge
 from ppl_cf.inference.evidence import Unsolved, undefined_target
-from ppl_cf.inference.exact import check_enumerable, enumerate_exactly
+from ppl_cf.inference.exact.enumeration import check_enumerable, enumerate_exactly
+from ppl_cf.inference.exact.twin import compiled, with_measurements_observed
+from ppl_cf.inference.exact.twin_network import NoTables
 from ppl_cf.inference.hidden_noise import Noise
-from ppl_cf.inference.importance import NO_DRAW_FITS
 from ppl_cf.inference.preparation import prepare
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
-from ppl_cf.inference.sampling import sample
-from ppl_cf.inference.twin import compiled, with_measurements_observed
-from ppl_cf.inference.twin_network import NoTables
+from ppl_cf.inference.sampling.escalation import sample
+from ppl_cf.inference.sampling.importance import NO_DRAW_FITS
+from ppl_cf.inference.solving.equations import Lessons
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Variable
+from ppl_cf.model.structure import Structure
 from ppl_cf.progress import progress
-from ppl_cf.structure.structure import Structure
 
 EXACT = ("twin", "enumerate")
 METHODS = ("auto", *EXACT, "importance", "svi", "mcmc")
@@ -136,7 +136,7 @@ def _attempt(problem: Problem, request: Request, lessons: Lessons) -> Estimate:
         if request.method in EXACT:
             raise
         exact = False
-    if request.also and (request.avoid_twin or not exact) and problem.units == 1:
+    if request.also and (request.avoid_twin or not exact) and problem.parts == 1:
         problem = prepare(Problem(structure, question, request.noise, request.also), lessons)
         exact = exact and _is_enumerable(problem)
 

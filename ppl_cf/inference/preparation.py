@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from ppl_cf.errors import Error, ModelError
-from ppl_cf.inference.enumeration import abduct, predict, run_conditioned
-from ppl_cf.inference.equations import Lessons, plan_solving
-from ppl_cf.inference.inversion import Equation, Solver
+from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.units import Units
+from ppl_cf.inference.solving.equations import Lessons, plan_solving
+from ppl_cf.inference.solving.inversion import Equation, Solver
+from ppl_cf.inference.steps import abduct, predict, run_conditioned
 from ppl_cf.language.question import show
 from ppl_cf.language.terms import Operation, variables
-from ppl_cf.structure.structure import reach
+from ppl_cf.model.structure import reach
 
 MAX_OPTIONS = 16
 
@@ -96,7 +96,7 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
         else noise
         for key, noise in first.noise.items()
     }
-    problem.units, problem.per_unit = size[0], uncertain | {name for name in asked if sites[name].shape}
+    problem.parts, problem.per_part = size[0], uncertain | {name for name in asked if sites[name].shape}
     try:
         runs = [_run_all_worlds(problem, units) for units in (first, replace(first, noise=mixed))]
     except Error:  # it cannot run that far out, so the usual units will have to do
@@ -109,11 +109,11 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
             if moves and not np.allclose(
                 values[kept], runs[1].runs[world].get(key, values)[kept], rtol=1e-6, atol=0, equal_nan=True
             ):
-                problem.units, problem.per_unit = 1, set()
+                problem.parts, problem.per_part = 1, set()
                 return
 
 
-def _far_and_near(units: Units, rng: np.random.Generator) -> Units:
+def _far_and_near(units: Particles, rng: np.random.Generator) -> Particles:
     """Move every other unit into the tails, where parts may meet at a shared limit that the prior seldom reaches."""
     shifts = rng.uniform(-7, 7, (len(units.noise), len(units))) * (np.arange(len(units)) % 2)
     return replace(
@@ -121,12 +121,12 @@ def _far_and_near(units: Units, rng: np.random.Generator) -> Units:
     )
 
 
-def _run_all_worlds(problem: Problem, units: Units) -> Units:
+def _run_all_worlds(problem: Problem, units: Particles) -> Particles:
     units = replace(units, runs={FACTUAL: run_conditioned(problem, units, problem.evidence_of(units.group))})
     return _predict_all(problem, units)
 
 
-def _predict_all(problem: Problem, units: Units) -> Units:
+def _predict_all(problem: Problem, units: Particles) -> Particles:
     for world in problem.worlds:
         units = predict(problem, units, world)
     return units

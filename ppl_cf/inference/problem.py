@@ -8,12 +8,12 @@ import torch
 
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.hidden_noise import Noise, assumptions, kind_of
+from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.scope import FACTUAL, Scope, find_scope
-from ppl_cf.inference.units import Units
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Operation, Variable, World, all_variables
-from ppl_cf.structure.program import Arrays
-from ppl_cf.structure.structure import Structure, reach
+from ppl_cf.model.program import Arrays
+from ppl_cf.model.structure import Structure, reach
 
 
 class Problem:
@@ -30,7 +30,7 @@ class Problem:
         self.groups = question.rows * self.draw_count
 
         # Set by the steps that prepare a problem further.
-        self.solve: Callable[[Units], tuple[Units, Arrays]] | None = None
+        self.solve: Callable[[Particles], tuple[Particles, Arrays]] | None = None
         self.targets: Arrays = {}  # the evidence that `solve` reproduces, by row; NaN elsewhere
         self.atoms: Arrays = {}  # by row: where a value of a site that is only sometimes drawn has a probability
         self.solved: set[str] = set()
@@ -38,8 +38,8 @@ class Problem:
         self.choosers: list[str] = []  # observed sites with several ways to be met, and noise to choose among them
         self.shares_noise: set[str] = set()  # observed sites with more than one continuous noise behind them
         self.tolerances: dict[str, float] = {}
-        self.units = 1
-        self.per_unit: set[str] = set()
+        self.parts = 1
+        self.per_part: set[str] = set()
         self.trusts_noise = False
 
         self.evidence = {variable.name: rows for variable, rows in question.observed.items() if not variable.world}
@@ -181,8 +181,8 @@ class Problem:
             rows = slice(groups[0], groups[-1] + 1)  # a view of a long table, in place of a copy
         return {name: values[rows] for name, values in by_row.items()}
 
-    def trial_units(self, rng: np.random.Generator, count: int) -> Units:
-        """Units from the prior, in random groups: fewer than `count` if they are slow or large."""
+    def trial_units(self, rng: np.random.Generator, count: int) -> Particles:
+        """Particles from the prior, in random groups: fewer than `count` if they are slow or large."""
         count = min(count if self.structure.batched else count // 4, max(2**22 // self.cells(), 4))
         keys = [
             self.noise_key(name, world)
@@ -192,7 +192,7 @@ class Problem:
         ]
         keys += [(name, FACTUAL) for name in self.choosers]
         noise = {key: rng.standard_normal((count, *self.noise_shape(key[0]))) for key in keys}
-        return Units(rng.integers(self.groups, size=count), noise, log_weight=np.zeros((count, self.units)))
+        return Particles(rng.integers(self.groups, size=count), noise, log_weight=np.zeros((count, self.parts)))
 
     def cells(self) -> int:
         """Roughly how many numbers are kept for one unit."""

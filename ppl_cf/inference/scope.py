@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ppl_cf.language.terms import Variable, World
-from ppl_cf.structure.structure import Structure, reach
+from ppl_cf.model.structure import Structure, reach
 
 FACTUAL: World = ()
 

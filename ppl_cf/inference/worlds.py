@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 from ppl_cf.errors import QueryError
+from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import Constant, Variable, World
-from ppl_cf.structure.program import Arrays
+from ppl_cf.model.program import Arrays
 
 
-def exogenous_values(problem: Problem, units: Units, world: World) -> Arrays:
+def exogenous_values(problem: Problem, units: Particles, world: World) -> Arrays:
     """The random sites to replay: those that the action cannot reach, and any whose response has been chosen."""
     values = {name: array for (name, where), array in units.chosen.items() if where == world}
     for name in problem.scope.needed[world] - problem.scope.varying[world]:
@@ -19,7 +19,7 @@ def exogenous_values(problem: Problem, units: Units, world: World) -> Arrays:
     return values
 
 
-def action_values(problem: Problem, units: Units, world: World) -> Arrays:
+def action_values(problem: Problem, units: Particles, world: World) -> Arrays:
     """The value that each unit's intervened sites are set to, in the sites' shapes."""
     action = {}
     for name, term in world:

@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.errors import TooLargeError
-from ppl_cf.inference.exact import check_enumerable
+from ppl_cf.inference.exact.enumeration import check_enumerable
+from ppl_cf.inference.exact.settings import log2_settings
+from ppl_cf.inference.exact.twin import compiled, with_measurements_observed
+from ppl_cf.inference.exact.twin_network import NoTables
 from ppl_cf.inference.preparation import prepare
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.settings import log2_settings
-from ppl_cf.inference.twin import compiled, with_measurements_observed
-from ppl_cf.inference.twin_network import NoTables
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, World, variables
+from ppl_cf.model.structure import Structure, reach
 from ppl_cf.results.plan import QueryPlan
 from ppl_cf.session import Session
-from ppl_cf.structure.structure import Structure, reach
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pandas as pd
 
 from ppl_cf.errors import ModelError, QueryError, TooLargeError
+from ppl_cf.inference.exact.settings import log2_settings, unlisted_noise
 from ppl_cf.inference.methods import Request
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.settings import log2_settings, unlisted_noise
 from ppl_cf.language.question import Question, show
 from ppl_cf.language.terms import Constant, Variable
 from ppl_cf.reports.describing import causes_in_order

@@ -11,13 +11,13 @@ from ppl_cf.errors import ModelError, QueryError, TooLargeError, listing
 from ppl_cf.inference.mechanisms import UnreadPath
 from ppl_cf.inference.worlds import fit_shape
 from ppl_cf.language.terms import Constant, World
+from ppl_cf.model.distributions import finite
+from ppl_cf.model.distributions.quantiles import quantiles
+from ppl_cf.model.program import Arrays, Tensors, blame_model, for_every_unit
+from ppl_cf.model.reader import Site
+from ppl_cf.model.statements import Intercept, Statement, has_valid_parameters
+from ppl_cf.model.structure import reach
 from ppl_cf.session import Session
-from ppl_cf.structure import finite
-from ppl_cf.structure.program import Arrays, Tensors, blame_model, for_every_unit
-from ppl_cf.structure.quantiles import quantiles
-from ppl_cf.structure.reader import Site
-from ppl_cf.structure.statements import Intercept, Statement, has_valid_parameters
-from ppl_cf.structure.structure import reach
 
 MAX_CELLS = 10**9
 

@@ -1,0 +1,1 @@
+"""Graphs, apart from any model or data."""

@@ -1,0 +1,78 @@
+"""A batch of units: settings of the noise, with their weights and what happened to them in each world."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ppl_cf.language.terms import Term, Variable, World, evaluate
+from ppl_cf.model.program import Arrays
+
+
+@dataclass(frozen=True)
+class Particles:
+    """Every array has one row per unit. The weights have a second axis, for the independent parts of a plate."""
+
+    group: np.ndarray
+    noise: Arrays = field(default_factory=dict)  # standard normal, by site and world
+    chosen: Arrays = field(default_factory=dict)  # values given to random sites outright, by site and world
+    log_weight: np.ndarray | float = 0.0
+    violation: np.ndarray | float = 0.0  # how far from the hard evidence; 0 where it holds
+    runs: dict[World, Arrays] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.group)
+
+    def take(self, rows: np.ndarray) -> "Particles":
+        def pick(arrays: Arrays) -> Arrays:
+            return {key: array[rows] for key, array in arrays.items()}
+
+        log_weight, violation = (w[rows] if isinstance(w, np.ndarray) else w for w in (self.log_weight, self.violation))
+        runs = {world: pick(run) for world, run in self.runs.items()}
+        return Particles(self.group[rows], pick(self.noise), pick(self.chosen), log_weight, violation, runs)
+
+    def repeated(self, times: int) -> "Particles":
+        """The whole batch, several times over."""
+        return self if times == 1 else self.take(np.tile(np.arange(len(self)), times))
+
+    def weighed(self, log_weight: np.ndarray | float = 0.0, violation: np.ndarray | float = 0.0) -> "Particles":
+        with np.errstate(invalid="ignore"):
+            return replace(
+                self, log_weight=_add(self.log_weight, log_weight), violation=_add(self.violation, violation)
+            )
+
+    @property
+    def final_log_weight(self) -> np.ndarray:
+        """-inf where the evidence rules the unit out."""
+        ruled_out = np.greater(self.violation, 0)
+        return np.where(ruled_out, -np.inf, self.log_weight) if ruled_out.any() else np.asarray(self.log_weight)
+
+    @property
+    def alive(self) -> np.ndarray:
+        return (self.final_log_weight != -np.inf).any(axis=1)
+
+    def possible(self) -> "Particles":
+        """The units that the evidence has not ruled out."""
+        alive = self.alive
+        return self if alive.all() else self.take(np.flatnonzero(alive))
+
+    def value(self, variable: Variable) -> np.ndarray:
+        """A variable's values. A site that an action cannot reach keeps its factual ones."""
+        key = ("value", variable.name)
+        run = self.runs[variable.world]
+        return run[key] if key in run else self.runs[()][key]
+
+    def evaluate(self, term: Term) -> np.ndarray:
+        """A term's values. The units' axis goes last meanwhile, so that sites broadcast as they do in the model."""
+        values = evaluate(term, lambda variable: np.moveaxis(self.value(variable), 0, -1))
+        return np.moveaxis(np.broadcast_to(values, (*values.shape[:-1], len(self))), -1, 0)
+
+
+def _add(total: np.ndarray | float, more: np.ndarray | float) -> np.ndarray | float:
+    """Most steps add nothing, and a long batch need not be copied for that."""
+    is_repeated_zero = np.size(more) and not any(np.asarray(more).strides[:1]) and not np.atleast_1d(more)[0].any()
+    return total if is_repeated_zero else total + more
+
+
+def tiled(arrays: Arrays, times: int) -> Arrays:
+    """Arrays by unit, for a batch that is `repeated`."""
+    return {key: np.concatenate([array] * times) for key, array in arrays.items()}

@@ -1,0 +1,1 @@
+"""Approximate methods, which draw the noise and report their own error."""

@@ -1,0 +1,1 @@
+"""Exact evidence on continuous sites, which is met by solving for their noise."""
