@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from ppl_cf.effects import storage
 from ppl_cf.effects.counterfactual import counterfactual_draws
 from ppl_cf.effects.diagnostics import Diagnostics, Summary
 from ppl_cf.effects.estimator import Estimator, check_weight, fitting
 from ppl_cf.effects.posterior import Posterior, interval
+from ppl_cf.effects.saving import FORMAT
 from ppl_cf.effects.table import read_training
 from ppl_cf.errors import check_prob
 from ppl_cf.progress import progress
@@ -378,7 +378,7 @@ class EffectModel(Estimator):
         """
         fitted = {"schema": self._schema(), "units": self.units_, "posterior": self.posterior_}
         settings = {"balance": self.balance, "seed": self.seed, "progress_bar": self.progress_bar}
-        storage.write(path, {"settings": settings, **fitted})
+        FORMAT.write(path, {"settings": settings, **fitted})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -408,13 +408,13 @@ class EffectModel(Estimator):
         ...     cf.EffectModel.load(pathlib.Path(folder, "model.npz")).ate() == model.ate()
         True
         """
-        content = storage.read(path)
+        content = FORMAT.read(path)
         try:
             model = cls(**content["settings"])
             model.schema_, model.units_, model.posterior_ = content["schema"], content["units"], content["posterior"]
             model._diagnostics().predictive(model.units_.take(np.arange(2)))  # the parts must fit together
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise storage.damaged(path) from error
+            raise FORMAT.damaged(path) from error
         return model
 
     def _diagnostics(self) -> Diagnostics:

@@ -64,11 +64,3 @@ def pack(products: Sequence[Product]) -> np.ndarray:
     for row, product in zip(packed, products, strict=True):
         row[: len(product)] = product
     return packed
-
-
-def unpack(packed: np.ndarray) -> list[Product]:
-    """The inverse of `pack`."""
-    return [
-        tuple(Factor(int(column), int(shape), knot) for column, shape, knot in row if column >= 0)
-        for row in packed.tolist()
-    ]

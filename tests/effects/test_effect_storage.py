@@ -75,6 +75,6 @@ def test_damaged_files(path, damage):
 
 
 def test_newer_file(path):
-    rewrite(path, header=header(path, lambda text: json.dumps(json.loads(text) | {"version": 2})))
-    with pytest.raises(cf.DataError, match=r"version 2.*Upgrade"):
+    rewrite(path, header=header(path, lambda text: json.dumps(json.loads(text) | {"version": 99})))
+    with pytest.raises(cf.DataError, match=r"version 99.*Upgrade"):
         cf.EffectModel.load(path)
