@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_cf.effects import cells
+from ppl_cf.data import cells
+from ppl_cf.data.columns import labels, positions
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
 
-MAX_ARMS, MIN_ROWS = 12, 5
+MAX_ARMS, MIN_ROWS = 50, 5
+MAX_NUMBERED_ARMS = 12  # more numbers than this are amounts, not names
 _CONTROLS = {"0", "-1", "no", "off", "none", "control", "ctrl", "placebo", "sham", "holdout", "usual care"}
 _CONTROL_PHRASE = re.compile(r"^(no|not)[ _]|^un(treated|exposed)$|^(control|placebo)[ _](group|arm)$")
 _TREATED = {"yes", "treated", "treatment", "treat", "exposed", "intervention"}
@@ -25,24 +27,26 @@ class Arms:
 
     @classmethod
     def of(cls, column: pd.Series, name: str) -> "Arms":
-        codes, spellings = cells.labels(column, name)
+        codes, spellings = labels(column, name)
         check_present(codes < 0, column, name)
         keys, counts = list(spellings), np.bincount(codes)
         if len(keys) == 1:
             raise DataError(f"The treatment {name!r} is {spellings[keys[0]]!r} in every row. An effect needs two arms.")
-        if len(keys) > MAX_ARMS:
+        if len(keys) > MAX_NUMBERED_ARMS and all(cells.number(key) is not None for key in keys):
             raise DataError(
-                f"The treatment {name!r} has {len(keys):,} different values, so it looks continuous. Only discrete "
-                f"treatments of up to {MAX_ARMS} arms are supported: group it first, for example with pandas.cut."
+                f"The treatment {name!r} has {len(keys):,} different values, so it looks continuous. Group it into at "
+                f"most {MAX_NUMBERED_ARMS} first, for example with pandas.cut, or give the arms names."
             )
+        if len(keys) > MAX_ARMS:
+            raise DataError(f"The treatment {name!r} has {len(keys):,} arms, and the limit is {MAX_ARMS}. Merge some.")
         if counts.min() < MIN_ROWS:
             raise DataError(
                 f"The treatment {name!r} is {spellings[keys[counts.argmin()]]!r} in only {counts.min()} of the rows, "
                 f"and an arm needs {MIN_ROWS}. Correct the label if it is a slip; else merge or remove that arm."
             )
         controls = [key for key in keys if key in _CONTROLS or _CONTROL_PHRASE.search(key)]
-        if keys == ["n", "y"]:
-            controls = ["n"]
+        if counts_as := cells.truths(keys):
+            controls = [keys[counts_as.index(0)]]
         if not controls and len(keys) == 2:
             controls = [key for key in keys if key not in _TREATED]
         keys.sort(key=lambda key: controls != [key])
@@ -53,13 +57,11 @@ class Arms:
 
     def encode(self, column: pd.Series, name: str) -> np.ndarray:
         """Each row's arm, by number."""
-        codes, spellings = cells.labels(column, name)
-        check_present(codes < 0, column, name)
-        known = self._numbers()
-        for key, spelling in spellings.items():
-            if key not in known:
-                raise DataError(f"The treatment {name!r} has no arm {spelling!r}. {suggestion(spelling, self.labels)}")
-        return np.array([known[key] for key in spellings], dtype=int)[codes]
+        arms = positions(column, name, self.labels)
+        check_present(arms < 0, column, name)
+        for new in column[arms == len(self)].head(1).tolist():
+            raise DataError(f"The treatment {name!r} has no arm {new!r}. {suggestion(new, self.labels)}")
+        return arms
 
     def contrast(self, treated: Any, control: Any) -> tuple[int, int]:
         """The numbers of the treated and the control arm."""
@@ -70,7 +72,7 @@ class Arms:
             second = 1 - first if len(self) == 2 else 0
         if first is None or second is None:
             raise QueryError(
-                f"The arms are {listing(self.labels, MAX_ARMS)}: say which to compare, as in "
+                f"The arms are {listing(self.labels, 12)}: say which to compare, as in "
                 f"treated={self.labels[1]!r}, control={self.labels[0]!r}."
             )
         if first == second:
@@ -86,11 +88,8 @@ class Arms:
     def describe(self, contrast: tuple[int, int]) -> str:
         return "{} vs {}".format(*(self.labels[arm] for arm in contrast))
 
-    def _numbers(self) -> dict[str, int]:
-        return {cells.label(label): number for number, label in enumerate(self.labels)}
-
     def _number(self, label: Any) -> int | None:
-        number = self._numbers().get(cells.label(label))
+        number = cells.find(label, self.labels)
         if label is not None and number is None:
             raise QueryError(f"There is no arm {label!r}. {suggestion(label, self.labels)}")
         return None if label is None else number

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ppl_cf.effects import cells
+from ppl_cf.data.columns import holds_dates, labels, numbers, numbers_if_any, positions
 from ppl_cf.errors import DataError, TooLargeError, listing, suggestion
 
 MAX_LEVELS, MAX_WIDTH = 300, 1000
@@ -58,10 +58,9 @@ class Numeric:
 
     def encode(self, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """The encoded values as (width, rows), and how far each lies from anything seen, from 0 to 1."""
-        values = cells.numbers(column, self.name, required=True)
-        assert values is not None
+        values = numbers(column, self.name)
         gaps = np.isnan(values)
-        if not gaps.all() and cells.holds_dates(column[~gaps]) != self.dates:
+        if not gaps.all() and holds_dates(column[~gaps]) != self.dates:
             was, now = ("dates", "numbers") if self.dates else ("numbers", "dates")
             raise DataError(f"Column {self.name!r} holds {now}, but held {was} in training. Convert it to {was}.")
         scaled = (self._drawn_in(np.where(gaps, self.median, values)) - self.centre) / self.spread
@@ -104,9 +103,9 @@ class Categorical:
 
     def encode(self, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """The encoded values as (width, rows), and whether each label is new."""
-        codes, spellings = cells.labels(column, self.name)
-        place = {level: index for index, level in enumerate(self.levels)}
-        level = np.array([place.get(key, -1) for key in [*spellings, ""]])[codes]
+        gap = int(self.levels[0] == "")
+        level = positions(column, self.name, self.levels[gap:]) + gap
+        level[level == len(self.levels)] = -1
         shown = np.arange(len(self.levels))[-self.width :, None]
         return _indicator(level == shown, self.shares[shown]) * (level >= 0), (level < 0) * 1.0
 
@@ -165,7 +164,7 @@ class Covariates:
 def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical | str:
     """The column's encoding, or the reason to leave it out."""
     named_as_id = bool(_ID_NAME.search(name)) and not chosen
-    values = cells.numbers(column, name)
+    values = numbers_if_any(column, name)
     if values is not None:
         distinct = np.unique(values)
         if len(distinct) == 1:
@@ -178,8 +177,8 @@ def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical |
                     f"Column {name!r} numbers the rows, so it looks like an identifier. Drop it; or, if it is a "
                     "real measurement, list it with the others in covariates=."
                 )
-        return replace(Numeric.of(name, values), dates=cells.holds_dates(column[~np.isnan(values)]))
-    codes, spellings = cells.labels(column, name)
+        return replace(Numeric.of(name, values), dates=holds_dates(column[~np.isnan(values)]))
+    codes, spellings = labels(column, name)
     if np.ptp(codes) == 0:
         return "constant"
     if named_as_id and len(spellings) > 0.9 * len(codes):

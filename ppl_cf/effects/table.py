@@ -1,20 +1,19 @@
 """From what the user passes to checked arrays: covariates, arms and outcomes."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from ppl_cf.effects import cells
+from ppl_cf.data import cells
+from ppl_cf.data.columns import labels, numbers
+from ppl_cf.data.frames import as_frame, as_series, is_table
 from ppl_cf.effects.arms import Arms, check_present
 from ppl_cf.effects.covariates import Covariates, Numeric
 from ppl_cf.errors import DataError, listing, suggestion
-
-_YES_NO = {"no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Schema:
             data = [data]
         elif isinstance(data, pd.Series) and len(offered) > 1:
             data = data.to_frame().T
-        frame = _frame(data)
+        frame = _frame(data, offered)
         if frame.shape == (len(offered), 1) and _unnamed(list(frame.columns)):  # one row, as a flat array
             frame = _frame(frame.T)
         if _unnamed(list(frame.columns)) or (_unnamed(offered) and not set(offered) <= set(frame.columns)):
@@ -64,7 +63,7 @@ class Schema:
 
     def read_units(self, data: Any, treatment: Any, outcome: Any) -> tuple[Units, np.ndarray, pd.Index]:
         """Rows with a treatment and an outcome, which default to the training columns; their novelty and index."""
-        frame = _frame(data)
+        frame = _frame(data, [self.treatment, self.outcome])
         arm = self.arms.encode(*_column(frame, self.treatment if treatment is None else treatment, "treatment"))
         column, name = _column(frame, self.outcome if outcome is None else outcome, "outcome")
         y = _outcome(column, name)
@@ -78,7 +77,7 @@ class Schema:
 
 def read_training(data: Any, treatment: Any, outcome: Any, covariates: Sequence[Any] | None) -> tuple[Schema, Units]:
     """Check and encode a training table."""
-    frame = _frame(data)
+    frame = _frame(data, [name for name in (treatment, outcome) if isinstance(name, str)])
     if not len(frame):
         raise DataError("The table has no rows.")
     (t, treatment_name), (y_column, outcome_name) = (
@@ -109,25 +108,19 @@ def read_training(data: Any, treatment: Any, outcome: Any, covariates: Sequence[
     return Schema(treatment_name, outcome_name, arms, encoding, binary, origin, unit), units
 
 
-def _frame(data: Any) -> pd.DataFrame:
-    """A DataFrame whose column names are text."""
-    if isinstance(data, str | os.PathLike):
-        raise DataError(f"Expected a table; got {str(data)!r}. If that is a file, read it with pandas.read_csv.")
+def _frame(data: Any, names: Iterable[str] = ()) -> pd.DataFrame:
+    """A table by its column names, or an array or a list of rows by position."""
     if isinstance(data, float):
         raise DataError(f"Expected a table; got the number {data}. If that is an interval's level, pass prob={data}.")
-    if isinstance(data, torch.Tensor):
-        data = data.numpy(force=True)
-    try:
-        frame = pd.DataFrame(data if isinstance(data, pd.DataFrame | pd.Series | Mapping | list) else np.asarray(data))
-    except (ValueError, TypeError) as error:
-        raise DataError(
-            f"Expected a DataFrame or a two-dimensional array; got {type(data).__name__}: {error}"
-        ) from None
-    frame = frame.set_axis([str(name) for name in frame.columns], axis=1)
-    if frame.columns.has_duplicates:
-        repeated = listing(frame.columns[frame.columns.duplicated()].unique())
-        raise DataError(f"More than one column is named {repeated}. Rename or drop the copies.")
-    return frame
+    if not (is_table(data) or isinstance(data, Mapping | str | PathLike)):
+        data = as_series(data)
+        try:
+            data = pd.DataFrame(data if isinstance(data, pd.Series | list) else np.asarray(data))
+        except (ValueError, TypeError) as error:
+            raise DataError(
+                f"Expected a DataFrame or a two-dimensional array; got {type(data).__name__}: {error}"
+            ) from None
+    return as_frame(data, names)
 
 
 def _unnamed(names: list[str]) -> bool:
@@ -136,8 +129,8 @@ def _unnamed(names: list[str]) -> bool:
 
 def _column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]:
     """The column that `given` names or holds, and what to call it."""
-    if isinstance(given, torch.Tensor):
-        given = given.numpy(force=True)
+    labelled = isinstance(given, pd.Series | pd.DataFrame)  # other libraries' rows have no labels
+    given = as_frame(given) if is_table(given) else as_series(given)
     if np.ndim(given) == 0:
         if str(given) not in frame.columns:
             raise DataError(
@@ -147,7 +140,7 @@ def _column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]
         return frame[str(given)], str(given)
     if isinstance(given, pd.DataFrame) and given.shape[1] == 1:
         given = given.iloc[:, 0]
-    name = str(given.name) if isinstance(given, pd.Series) and isinstance(given.name, str) else role
+    name = str(given.name) if isinstance(given, pd.Series) and isinstance(given.name, str) and given.name else role
     values = (
         given.array
         if isinstance(given, pd.Series)
@@ -157,7 +150,7 @@ def _column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]
         raise DataError(
             f"The {role} {name!r} needs one value for each of {len(frame):,} rows, but has shape {values.shape}."
         )
-    if isinstance(given, pd.Series) and not given.index.equals(frame.index) and given.index.isin(frame.index).all():
+    if labelled and not given.index.equals(frame.index) and given.index.isin(frame.index).all():
         raise DataError(
             f"The {role} {name!r} has the table's row labels in another order. Use .loc[table.index] to match "
             "rows by label, or .to_numpy() to match them by position."
@@ -167,16 +160,13 @@ def _column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]
 
 def _outcome(column: pd.Series, name: str) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column):
-        codes, spellings = cells.labels(column, name)
-        if spellings.keys() <= _YES_NO.keys():
-            column = pd.Series(np.array([*(_YES_NO[key] for key in spellings), np.nan])[codes], column.index)
-        elif len(spellings) == 2 and all(key[0].isalpha() for key in spellings):
+        spellings = labels(column, name).spellings
+        if len(spellings) == 2 and all(key[0].isalpha() for key in spellings) and not cells.truths(spellings):
             raise DataError(
                 f"The outcome {name!r} holds the labels {listing(spellings.values())}, which do not say which is the "
                 f"event. Pass it as true or false, as in table[{name!r}] == {next(iter(spellings.values()))!r}."
             )
-    y = cells.numbers(column, name, required=True)
-    assert y is not None
+    y = numbers(column, name)
     check_present(np.isnan(y), column, name)
     return y.copy()
 

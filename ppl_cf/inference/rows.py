@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from ppl_cf.data.rows import number_rows
 from ppl_cf.language.question import Question
 
 _GLANCE = 2048
@@ -18,7 +19,7 @@ def distinct_rows(question: Question) -> tuple[Question, np.ndarray]:
     # Measurements seldom repeat, and finding those that do would cost more than answering them.
     if question.rows > _GLANCE and any(len(pd.unique(column[:_GLANCE])) == _GLANCE for column in columns):
         return question.take(slice(None)), np.arange(question.rows)
-    row_of = _number(columns, question.rows)
+    row_of = number_rows(columns, question.rows)
     return question.take(np.flatnonzero(np.diff(np.maximum.accumulate(row_of), prepend=-1))), row_of
 
 
@@ -28,17 +29,5 @@ def rows_by_pattern(columns: Iterable[np.ndarray], rows: int) -> list[np.ndarray
     gaps = [gap for gap in by_element if gap.any()]
     if not gaps:
         return [np.arange(rows)]
-    pattern_of = _number(gaps, rows)
+    pattern_of = number_rows(gaps, rows)
     return np.split(pattern_of.argsort(kind="stable"), np.bincount(pattern_of).cumsum()[:-1])
-
-
-def _number(columns: list[np.ndarray], rows: int) -> np.ndarray:
-    """A number for each row, shared by equal rows, in order of first appearance."""
-    codes, count = np.zeros(rows, dtype=np.int64), 1
-    for column in columns if rows > 1 else ():
-        digits, values = pd.factorize(column.ravel(), use_na_sentinel=False)
-        if count * len(values) >= 2**62:
-            codes, seen = pd.factorize(codes)
-            count = len(seen)
-        codes, count = codes * len(values) + digits, count * len(values)
-    return pd.factorize(codes)[0]

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from ppl_cf.data.frames import as_frame, is_table
 from ppl_cf.errors import ImpossibleEvidenceError, QueryError, listing
 from ppl_cf.language.parser import parse, quote
 from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, conjuncts, in_float64, same, variables
@@ -111,6 +112,8 @@ def _factual_values(
 ) -> tuple[dict[Variable, np.ndarray], pd.Index | None, list[str]]:
     if given is None or isinstance(given, str):
         return {}, None, []
+    if is_table(given) and not isinstance(given, pd.DataFrame):
+        given = as_frame(given, title="given")
     if not isinstance(given, Mapping | pd.Series | pd.DataFrame):
         raise QueryError(f"given must be an event such as 'Y == 1', a dict or a DataFrame; got {type(given).__name__}.")
     observed: dict[str, np.ndarray] = {}

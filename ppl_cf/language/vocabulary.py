@@ -2,16 +2,17 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_cf.errors import QueryError, listing, suggestion
+from ppl_cf.data import cells
+from ppl_cf.data.columns import distinct
+from ppl_cf.data.frames import as_series, name_key
+from ppl_cf.errors import DataError, QueryError, listing, suggestion
 
 _NUMERAL = re.compile(r"-?\d+(\.\d*)?")
 _TRUTH_WORDS = {True: ("true", "yes"), False: ("false", "no")}
@@ -26,14 +27,13 @@ class Vocabulary:
 
     @cached_property
     def _by_normal_form(self) -> dict[str, str]:
-        return {unicodedata.normalize("NFKC", name): name for name in self.names}
+        return {name_key(name): name for name in self.names}
 
     def name(self, name: object) -> str:
         """The variable that a user's name refers to."""
         if isinstance(name, str) and name in self.names:
             return name
-        # Python's parser rewrites some letters of identifiers, such as the micro sign.
-        known = self._by_normal_form.get(unicodedata.normalize("NFKC", str(name)))
+        known = self._by_normal_form.get(name_key(name))
         if known is not None:
             return known
         owners = [owner for owner, labels in self.states.items() if name in labels]
@@ -51,10 +51,8 @@ class Vocabulary:
         """The number behind one value of a variable. NaN stands for a missing one."""
         labels = self.states.get(name, [])
         if isinstance(value, str):
-            if not value.strip() and value not in labels:
-                return np.nan
             return self._state_number(name, value, labels)
-        if value is None or value is pd.NA:
+        if cells.is_missing(value):
             return np.nan
         if isinstance(value, (bool, np.bool_)):
             # In networks, "yes" and "TRUE" often come first: True must not mean the second state.
@@ -77,16 +75,17 @@ class Vocabulary:
         """The numbers behind a value, tensor, array or column, in its shape."""
         if isinstance(values, (int, float, str, np.number)):
             return np.array(self.number(name, values))
-        if hasattr(values, "detach"):
-            values = values.detach().cpu().numpy()
+        values = as_series(values)
         array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
         if array.dtype.kind in "biuf" and name not in self.states and not np.isinf(array).any():
             return array.astype(float)
         try:
-            codes, distinct = pd.factorize(array.ravel())
-        except TypeError:
+            codes, found = distinct(pd.Series(array.ravel()), name, self.states.get(name, ()))
+        except DataError:
             raise QueryError(f"The value for {name!r} must hold numbers or state names; got {values!r}.") from None
-        return np.array([*(self.number(name, value) for value in distinct), np.nan])[codes].reshape(array.shape)
+        counts_as = None if name in self.states else cells.truths(found)
+        numbers = counts_as or [self.number(name, value) for value in found]
+        return np.array([*numbers, np.nan])[codes].reshape(array.shape)
 
     @staticmethod
     def _may_mean_a_name(number: float, labels: list[str]) -> bool:
@@ -101,17 +100,14 @@ class Vocabulary:
 
     @staticmethod
     def _state_number(name: str, text: str, labels: list[str]) -> float:
-        for spelling in (text, text.strip()):
-            if spelling in labels:
-                return float(labels.index(spelling))
-        alike = [at for at, label in enumerate(labels) if label.strip().casefold() == text.strip().casefold()]
-        if len(alike) == 1:
-            return float(alike[0])
+        if (position := cells.find(text, labels)) is not None:
+            return float(position)
+        if cells.is_missing(text, among_numbers=not labels):
+            return np.nan
         if labels:
             raise QueryError(f"{name!r} has no state {text!r}. {suggestion(text, labels)}")
-        with suppress(ValueError):  # a column of numbers that was saved as text
-            if math.isfinite(float(text)):
-                return float(text)
+        if (number := cells.quantity(text)) is not None and math.isfinite(number):
+            return number
         raise QueryError(
             f"{name!r} takes numbers, but got the text {text!r}. Give a number, or name its values with states=."
         )

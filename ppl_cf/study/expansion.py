@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ppl_cf.data.rows import group
 from ppl_cf.errors import QueryError, TooLargeError, listing
 from ppl_cf.language.terms import Constant, Term, Variable, conjuncts, evaluate, same, summands, variables
 from ppl_cf.study.diagram import Diagram
-from ppl_cf.study.grouping import group
 from ppl_cf.study.polynomial import Polynomial, Ratio, Response
 
 MAX_PATHS = 1_000_000

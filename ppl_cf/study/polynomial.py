@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl_cf.study.grouping import group
+from ppl_cf.data.rows import group
 
 # One entry of a response function: a variable, and the values of its parents as codes.
 Cell = tuple[str, tuple[int, ...]]

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_cf.data.frames import as_frame
+from ppl_cf.data.rows import count_rows, group
 from ppl_cf.errors import DataError, listing, suggestion
 from ppl_cf.study.diagram import Diagram, Names
-from ppl_cf.study.grouping import count_rows, group
 from ppl_cf.study.labels import Levels, read_levels
 
 # Shares say nothing of the sample's size. They are held to the graph as strictly as this many rows would be.
@@ -102,22 +103,12 @@ def _randomised(key: Any, diagram: Diagram) -> Names:
 
 
 def _columns(title: str, table: Any, diagram: Diagram, randomised: Names, weight: str | None) -> dict[str, pd.Series]:
-    if isinstance(table, Mapping):
-        try:
-            table = pd.DataFrame(table)
-        except ValueError as error:
-            raise DataError(f"Cannot make a table of {title}: {error}. Give columns of equal length.") from None
-    if not isinstance(table, pd.DataFrame):
-        raise DataError(f"Give {title} as a pandas DataFrame; got {type(table).__name__}.")
-    if not len(table):
+    wanted = [*diagram.parents, *([] if weight is None else [weight])]
+    frame = as_frame(table, wanted, title, ignore_others=True)
+    if not len(frame):
         raise DataError(f"There are no rows in {title}.")
-    names = [_column_name(label) for label in table.columns]
-    columns = {}
-    for at, name in enumerate(names):
-        if name in columns:
-            raise DataError(f"There are two columns named {name!r} in {title}. Keep one of them.")
-        if name in diagram.parents or name == weight:
-            columns[name] = table.iloc[:, at]
+    names = list(frame.columns)
+    columns = {name: frame[name] for name in names if name in wanted}
     # A trial may leave out whatever is no cause of what it records.
     recorded = [name for name in columns if name != weight]
     needed = diagram.randomised(randomised).ancestors([*randomised, *recorded])

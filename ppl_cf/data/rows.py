@@ -40,3 +40,9 @@ def group(columns: Iterable[np.ndarray], rows: int) -> tuple[np.ndarray, np.ndar
     examples = np.empty(groups.max(initial=-1) + 1, dtype=np.int64)
     examples[groups] = np.arange(rows)
     return groups, examples
+
+
+def number_rows(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
+    """A number for each row, shared by equal rows, in order of first appearance. Columns hold any values, or NaN."""
+    codes = (pd.factorize(column.ravel(), use_na_sentinel=False)[0] for column in columns if rows > 1)
+    return pd.factorize(group(codes, rows)[0])[0]
