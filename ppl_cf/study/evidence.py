@@ -8,9 +8,9 @@ from functools import cache, cached_property
 import numpy as np
 
 from ppl_cf.errors import RefutedError, TooLargeError, listing
+from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.language.terms import Term
 from ppl_cf.study.assumptions import Cases, cases_of
-from ppl_cf.study.diagram import Diagram, Names
 from ppl_cf.study.expansion import Mechanisms
 from ppl_cf.study.fitting import Fit, Tally, fit_district
 from ppl_cf.study.independence import FALSE_ALARM, check_independences, refuted

@@ -8,8 +8,8 @@ import numpy as np
 
 from ppl_cf.data.rows import group
 from ppl_cf.errors import QueryError, TooLargeError, listing
+from ppl_cf.graphs.diagram import Diagram
 from ppl_cf.language.terms import Constant, Term, Variable, conjuncts, evaluate, same, summands, variables
-from ppl_cf.study.diagram import Diagram
 from ppl_cf.study.polynomial import Polynomial, Ratio, Response
 
 MAX_PATHS = 1_000_000

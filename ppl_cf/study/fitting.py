@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
-from ppl_cf.study.diagram import Diagram, Names
+from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.study.expansion import MAX_RESPONSES, too_large
 from ppl_cf.study.likelihood import Likelihood
 from ppl_cf.study.linear import Region

@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from ppl_cf.study.diagram import Diagram, Names
+from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.study.fitting import response_of
 from ppl_cf.study.polynomial import Ratio
 from ppl_cf.study.samples import Sample

@@ -7,7 +7,7 @@ from scipy.special import chdtrc
 
 from ppl_cf.data.rows import group
 from ppl_cf.errors import RefutedError, listing
-from ppl_cf.study.diagram import Diagram, Names
+from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.study.samples import Sample
 
 # The chance of refuting a correct graph, here and again in the fit of the districts.

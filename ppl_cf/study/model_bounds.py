@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl_cf.errors import ModelError, QueryError
+from ppl_cf.graphs.diagram import Diagram
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Operation, Term, Variable, all_variables
 from ppl_cf.model.structure import Structure, reach
 from ppl_cf.model.tables import Tables
 from ppl_cf.results.bounds import Bounds
-from ppl_cf.study.diagram import Diagram
 from ppl_cf.study.expansion import Mechanisms, UnknownValues, ratio_of
 from ppl_cf.study.extremes import UNCLOSED, Programme, check_request
 

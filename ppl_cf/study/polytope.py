@@ -6,14 +6,13 @@ tree over the cells: tables that agree where they overlap always extend to one d
 functions.
 """
 
-import heapq
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from scipy import sparse
 
+from ppl_cf.graphs.ordering import quick_ordering
 from ppl_cf.study.expansion import too_large
 from ppl_cf.study.polynomial import Cell, Response
 
@@ -98,30 +97,16 @@ class Polytope:
         self.equalities, self.totals = self.equalities[kept][:, self._allowed], self.totals[kept]
 
 
-def _eliminate(scopes: Iterable[tuple[Cell, ...]], sizes: Mapping[str, int]) -> dict[Cell, tuple[Cell, ...]]:
+def _eliminate(scopes: Collection[tuple[Cell, ...]], sizes: Mapping[str, int]) -> dict[Cell, tuple[Cell, ...]]:
     """Cells in a greedy order of elimination, each with its remaining neighbours in that order."""
-    neighbours: dict[Cell, set[Cell]] = defaultdict(set)
-    for scope in scopes:
-        for cell in scope:
-            neighbours[cell].update(scope)
-
-    def cost(cell: Cell) -> int:
-        near = neighbours[cell]
-        return math.prod(sizes[name] for name, _ in near) if len(near) <= 32 else 2**200
-
-    queue = [(cost(cell), cell) for cell in neighbours]
-    heapq.heapify(queue)
-    separators: dict[Cell, set[Cell]] = {}
-    while queue:
-        weight, cell = heapq.heappop(queue)
-        if cell in separators or weight != cost(cell):
-            continue
-        if weight > MAX_COORDINATES:
-            raise too_large(sorted({name for name, _ in neighbours[cell]}))
-        separators[cell] = neighbours[cell] - {cell}
-        for other in separators[cell]:
-            neighbours[other] |= separators[cell]
-            neighbours[other].remove(cell)
-            heapq.heappush(queue, (cost(other), other))
-    rank = {cell: at for at, cell in enumerate(separators)}
-    return {cell: tuple(sorted(near, key=rank.__getitem__)) for cell, near in separators.items()}
+    cells = sorted({cell for scope in scopes for cell in scope})
+    number = {cell: at for at, cell in enumerate(cells)}
+    numbered = [[number[cell] for cell in scope] for scope in scopes]
+    ordering = quick_ordering(numbered, {at: sizes[name] for at, (name, _) in enumerate(cells)}, MAX_COORDINATES)
+    if ordering.largest > MAX_COORDINATES:
+        raise too_large(sorted({cells[at][0] for at in ordering.neighbours[-1]}))
+    rank = {at: turn for turn, at in enumerate(ordering.variables)}
+    return {
+        cells[at]: tuple(cells[other] for other in sorted(near, key=rank.__getitem__))
+        for at, near in zip(ordering.variables, ordering.neighbours, strict=True)
+    }

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from ppl_cf.graphs.diagram import Diagram, diagram_of
 from ppl_cf.language.terms import Term, all_variables
-from ppl_cf.study.diagram import Diagram, diagram_of
 from ppl_cf.study.samples import Sample
 
 _FEW_PATHS = 2**14

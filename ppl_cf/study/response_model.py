@@ -10,8 +10,8 @@ import pyro.distributions as dist
 import torch
 
 from ppl_cf.errors import TooLargeError, listing
+from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.response_functions import response_table
-from ppl_cf.study.diagram import Diagram, Names
 from ppl_cf.study.polynomial import Response
 
 MAX_FUNCTIONS = 4096

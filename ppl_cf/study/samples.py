@@ -10,7 +10,7 @@ import pandas as pd
 from ppl_cf.data.frames import as_frame
 from ppl_cf.data.rows import count_rows, group
 from ppl_cf.errors import DataError, listing, suggestion
-from ppl_cf.study.diagram import Diagram, Names
+from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.study.labels import Levels, read_levels
 
 # Shares say nothing of the sample's size. They are held to the graph as strictly as this many rows would be.

@@ -9,13 +9,13 @@ import networkx as nx
 import pandas as pd
 
 from ppl_cf.errors import QueryError
+from ppl_cf.graphs.diagram import read_graph
 from ppl_cf.language.parser import parse
 from ppl_cf.language.question import Given, Query, ask
 from ppl_cf.language.terms import Term, is_event
 from ppl_cf.results.bounds import Bounds
 from ppl_cf.results.report import Block, Report
 from ppl_cf.study.data_bounds import data_bounds
-from ppl_cf.study.diagram import read_graph
 from ppl_cf.study.evidence import Evidence
 from ppl_cf.study.extremes import TIME_LIMIT, check_request
 from ppl_cf.study.labels import StudyVocabulary

@@ -6,8 +6,8 @@ import networkx as nx
 import pytest
 
 import ppl_cf as cf
-from ppl_cf.study.dagitty import MAX_DEPTH, MAX_LENGTH
-from ppl_cf.study.diagram import read_graph
+from ppl_cf.graphs.dagitty import MAX_DEPTH, MAX_LENGTH
+from ppl_cf.graphs.diagram import read_graph
 
 EXPORTED = """\ufeffdag {\r
 bb="-3,-0.5,2,1.2"\r
@@ -28,6 +28,9 @@ Z -> X\r
     [
         EXPORTED,
         "Z->X->Y;X<->Y",
+        'dag { graph [bb="0,0,1,1"] Z -> X -> Y; U [l] U -> {X Y} }',
+        "digraph { node [shape=box]; edge [color=red]; rankdir=LR; Z -> X [dir=forward]; X -> Y; X <-> Y }",
+        "Z [a] X [e] Y [o] node [u] Z -> X -> Y <- node -> X",
         "dag{Y <- X <- Z  Y <-> X}",
         "dag G { Z -> X, X -> Y, X <-> Y } # a remark",
         '"Z" -> `X`\nU [unobserved]\nU -> {X -> Y}',
@@ -69,6 +72,10 @@ def test_awkward_names():
         ("X ->", "expected a name"),
         ("X -> U [latent]", "on its own"),
         ("X -> S; S [selected]", "selection"),
+        ("X -> S; S [s]", "selection"),
+        ("X -> S [s]", "on its own"),
+        ("X -> U [u]", "on its own"),
+        ("digraph { X -> Y [dir=both] }", "<->"),
         ("", "no observed variable"),
         ("{" * (MAX_DEPTH + 1), "nest"),
         (nx.Graph(["XY"]), "DiGraph"),

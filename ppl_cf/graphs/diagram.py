@@ -8,8 +8,8 @@ from functools import cached_property
 
 import networkx as nx
 
-from ppl_cf.errors import ModelError, TooLargeError
-from ppl_cf.study.dagitty import Drawing, read_dagitty
+from ppl_cf.errors import ModelError, TooLargeError, listing
+from ppl_cf.graphs.dagitty import Drawing, node_name, read_dagitty
 
 MAX_NODES = 500
 
@@ -120,7 +120,18 @@ def diagram_of(parents: Mapping[str, Names], hidden: Iterable[Collection[str]]) 
 
 
 def read_graph(graph: str | nx.DiGraph) -> Diagram:
-    """The diagram of DAGitty text, or of a networkx graph whose hidden nodes have `latent=True`."""
+    """The diagram over the observed variables of a whole population."""
+    drawing = read_drawing(graph)
+    if drawing.selected:
+        raise ModelError(
+            f"The graph marks {listing(sorted(drawing.selected))} as [selected], so its table may suffer from "
+            "selection bias. Use cf.Study, which bounds the answer."
+        )
+    return diagram_of_drawing(drawing).without(drawing.latent)
+
+
+def read_drawing(graph: str | nx.DiGraph) -> Drawing:
+    """DAGitty text, or a networkx graph whose nodes may have `latent=True` or `selected=True`."""
     drawing = read_dagitty(graph) if isinstance(graph, str) else _drawing_of(graph)
     if len(drawing.nodes) > MAX_NODES:
         raise TooLargeError(
@@ -128,6 +139,11 @@ def read_graph(graph: str | nx.DiGraph) -> Diagram:
         )
     if not drawing.nodes.keys() - drawing.latent:
         raise ModelError("The graph has no observed variable. Write it like 'X -> Y'.")
+    return drawing
+
+
+def diagram_of_drawing(drawing: Drawing) -> Diagram:
+    """The diagram over all the nodes that were drawn, latent ones included."""
     dag = nx.DiGraph(drawing.directed)
     dag.add_nodes_from(drawing.nodes)
     if not nx.is_directed_acyclic_graph(dag):
@@ -138,7 +154,7 @@ def read_graph(graph: str | nx.DiGraph) -> Diagram:
         )
     # Sorted, so that the way a graph is written has no bearing on a result.
     parents = {name: tuple(dag.predecessors(name)) for name in nx.lexicographical_topological_sort(dag)}
-    return diagram_of(parents, sorted(set(map(frozenset, drawing.bidirected)), key=sorted)).without(drawing.latent)
+    return diagram_of(parents, sorted(set(map(frozenset, drawing.bidirected)), key=sorted))
 
 
 def _drawing_of(graph: nx.DiGraph) -> Drawing:
@@ -147,8 +163,9 @@ def _drawing_of(graph: nx.DiGraph) -> Drawing:
             "graph must be DAGitty text such as 'X -> Y', or a networkx DiGraph; got "
             f"{type(graph).__name__}. For a file, pass its text."
         )
-    nodes = dict.fromkeys(str(node).strip() for node in graph)
+    nodes = dict.fromkeys(map(node_name, graph))
     if len(nodes) < len(graph):
         raise ModelError("Two nodes of the graph have the same name as text. Rename one.")
-    latent = {str(node).strip() for node, hidden in graph.nodes(data="latent") if hidden}
-    return Drawing(nodes, latent, [(str(tail).strip(), str(head).strip()) for tail, head in graph.edges()])
+    latent = {node_name(node) for node, marked in graph.nodes(data="latent") if marked}
+    selected = {node_name(node) for node, marked in graph.nodes(data="selected") if marked}
+    return Drawing(nodes, latent, selected, [(node_name(tail), node_name(head)) for tail, head in graph.edges()])

@@ -1,8 +1,10 @@
 """DAGitty text to nodes and edges."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from itertools import product
+from typing import NamedTuple
 
 from ppl_cf.errors import ModelError, TooLargeError
 
@@ -21,7 +23,9 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _NAMES = ("word", "quoted")
-_HIDDEN = {"latent", "l", "unobserved", "u"}
+_LATENT = {"latent", "l", "unobserved", "u"}
+_SELECTED = {"selected", "s", "selection"}
+_DEFAULTS = ("graph", "node", "edge")  # before a bracket, these set attributes of the whole drawing
 _GRAMMAR = 'Write it like "Z -> X -> Y; X <-> Y; U [latent]", with double quotes round a name that has spaces.'
 
 
@@ -31,8 +35,14 @@ class Drawing:
 
     nodes: dict[str, None] = field(default_factory=dict)  # in order of appearance
     latent: set[str] = field(default_factory=set)
+    selected: set[str] = field(default_factory=set)
     directed: list[tuple[str, str]] = field(default_factory=list)
     bidirected: list[tuple[str, str]] = field(default_factory=list)
+
+
+def node_name(label: object) -> str:
+    """A node's name in one spelling, however its accents were typed."""
+    return unicodedata.normalize("NFC", str(label)).strip()
 
 
 def read_dagitty(text: str) -> Drawing:
@@ -41,20 +51,26 @@ def read_dagitty(text: str) -> Drawing:
         raise TooLargeError(
             f"The graph has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Draw only what the query needs."
         )
-    return _Reader(text).read()
+    return _Reader(unicodedata.normalize("NFC", text)).read()
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    start: int
 
 
 class _Reader:
     def __init__(self, text: str) -> None:
         self.text, self.at, self.drawing = text, 0, Drawing()
-        tokens = [(str(match.lastgroup), match.group(), match.start()) for match in _TOKEN.finditer(text)]
-        self.tokens = [token for token in tokens if token[0] != "blank"] + [("end", "", len(text))] * 3
+        tokens = [_Token(str(match.lastgroup), match.group(), match.start()) for match in _TOKEN.finditer(text)]
+        self.tokens = [token for token in tokens if token.kind != "blank"] + [_Token("end", "", len(text))] * 3
 
     def kind(self, ahead: int = 0) -> str:
-        return self.tokens[self.at + ahead][0]
+        return self.tokens[self.at + ahead].kind
 
     def peek(self, ahead: int = 0) -> str:
-        return self.tokens[self.at + ahead][1]
+        return self.tokens[self.at + ahead].text
 
     def accept(self, *marks: str) -> bool:
         found = self.peek() in marks
@@ -62,7 +78,7 @@ class _Reader:
         return found
 
     def error(self, cause: str, remedy: str = _GRAMMAR) -> ModelError:
-        line = self.text.count("\n", 0, self.tokens[self.at][2]) + 1
+        line = self.text.count("\n", 0, self.tokens[self.at].start) + 1
         return ModelError(f"Cannot read line {line} of the graph: {cause}. {remedy}")
 
     def expected(self, what: str) -> ModelError:
@@ -93,9 +109,18 @@ class _Reader:
                 continue
             if self.peek(1) == "=":  # an attribute of the graph, such as its bounding box
                 self.attribute()
-            else:
+            elif not self.accept_defaults():
                 met |= self.chain(depth)
         return met
+
+    def accept_defaults(self) -> bool:
+        """Pass over `graph [bb="0,0,1,1"]`, but not over a variable of that name with a role or an edge."""
+        start = self.at
+        if self.peek().lower() in _DEFAULTS and self.peek(1) == "[":
+            self.at += 1
+            if self.attributes() & (_LATENT | _SELECTED) or self.kind() == "arrow":
+                self.at = start
+        return self.at > start
 
     def chain(self, depth: int) -> dict[str, None]:
         left = self.group(depth)
@@ -106,8 +131,8 @@ class _Reader:
             self.at += 1
             right = self.group(depth)
             self.connect(left, arrow, right)
-            if self.attributes() & {"latent", "unobserved"}:
-                raise self.error("[latent] follows an edge", "Mark the node on its own: U [latent].")
+            if roles := self.attributes() & (_LATENT | _SELECTED):
+                raise self.error(f"[{min(roles)}] follows an edge", f"Mark the node on its own: U [{min(roles)}].")
             met |= right
             left = right
         return met
@@ -129,7 +154,7 @@ class _Reader:
         if kind not in _NAMES or text.startswith("-"):
             raise self.expected("a name")
         self.at += 1
-        return text if kind == "word" else re.sub(r'\\(["\\])', r"\1", text[1:-1]).strip()
+        return node_name(text if kind == "word" else re.sub(r'\\(["\\])', r"\1", text[1:-1]))
 
     def attribute(self) -> set[str]:
         """Read `key` or `key=value`, and return the key if it is switched on."""
@@ -139,7 +164,10 @@ class _Reader:
         if self.kind() not in _NAMES:
             raise self.expected("a value")
         self.at += 1
-        return set() if self.peek(-1).strip('"').lower() in ("false", "0", "no") else {key}
+        value = self.peek(-1).strip('"').lower()
+        if key == "dir" and value != "forward":
+            raise self.error(f"dir={value} redraws an arrow", "Use ->, <- or <->.")
+        return set() if value in ("false", "0", "no") else {key}
 
     def attributes(self) -> set[str]:
         keys: set[str] = set()
@@ -150,12 +178,9 @@ class _Reader:
         return keys
 
     def mark(self, nodes: dict[str, None], attributes: set[str]) -> None:
-        if "selected" in attributes:
-            raise self.error(
-                "a node is marked [selected], and selection bias is not supported",
-                "Draw the graph of the selected population, with <-> for what selection links.",
-            )
-        if attributes & _HIDDEN:
+        if attributes & _SELECTED:
+            self.drawing.selected.update(nodes)
+        if attributes & _LATENT:
             self.drawing.latent.update(nodes)
 
     def connect(self, left: dict[str, None], arrow: str, right: dict[str, None]) -> None:
