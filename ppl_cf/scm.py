@@ -10,6 +10,8 @@ import pandas as pd
 import torch
 
 from ppl_cf import reports
+from ppl_cf.bounds.extremes import check_request
+from ppl_cf.bounds.models import model_extremes
 from ppl_cf.errors import ModelError, QueryError, suggestion
 from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.inference.methods import METHODS, Request
@@ -18,6 +20,7 @@ from ppl_cf.language.question import Given, Query, world_of
 from ppl_cf.model.networks import read_network
 from ppl_cf.model.program import Program
 from ppl_cf.results.answer import Answer
+from ppl_cf.results.bounds import Bounds, bounds_of
 from ppl_cf.results.comparison import Comparison
 from ppl_cf.results.explanation import Explanation
 from ppl_cf.results.plan import QueryPlan
@@ -27,8 +30,6 @@ from ppl_cf.session import Session, as_draws
 if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
-
-    from ppl_cf.results.bounds import Bounds
 
 Do = Mapping[str, Any] | None
 MAX_SAMPLES = 10**8
@@ -232,11 +233,10 @@ class SCM(Report):
         Bounds on Y(X=0) given X == 1 and Y == 1
           between 0 and 0.333333 (sharp, by linear programme)
         """
-        from ppl_cf.study.model_bounds import model_bounds
-
         session = self._session()
         question = session.question(target, do, given)
-        return session.run(lambda: model_bounds(session.structure, question, time_limit))
+        question = check_request(question, time_limit)
+        return bounds_of(question.text, [session.run(lambda: model_extremes(session.structure, question, time_limit))])
 
     def sample(self, n: int, do: Do = None, seed: int | None = None) -> pd.DataFrame:
         """Simulate `n` units, with one column for each site or element. What the model observes is drawn afresh.

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ppl_cf.errors import check_prob
+from ppl_cf.bounds.extremes import Extremes
+from ppl_cf.errors import DataError, QueryError, check_prob
 from ppl_cf.results.report import Block, Report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from ppl_cf.results.answer import Answer
+
+_METHODS = ("formula", "linear programme", "global solver")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,7 +90,14 @@ class Bounds(Report):
         """
         from ppl_cf.plots.bounds import plot_bounds
 
-        return plot_bounds(self, ax, posterior, prob)
+        draws = getattr(posterior, "draws", None)
+        if posterior is not None and draws is None:
+            raise QueryError("posterior must be an answer with posterior draws: study.posterior().query(...).")
+        interval = None
+        with suppress(DataError):  # shares have no sampling error to show
+            interval = self.interval(prob) if self.widen else None
+        kind = "identified" if self.identified else "sharp" if self.sharp else "valid"
+        return plot_bounds(self.query, (self.lower, self.upper), kind, interval, prob, draws, ax)
 
     def _report(self) -> tuple[str, list[Block]]:
         lower, upper = (f"{round(bound, 12) + 0.0:.6g}" for bound in (self.lower, self.upper))
@@ -97,3 +108,18 @@ class Bounds(Report):
             lines += [f"may not be sharp: {caveat}" for caveat in self.caveats]
         lines += ["sampling error is not included: see .interval()"] * bool(self.widen)
         return f"Bounds on {self.query}", [*lines, *(f"assumes: {note}" for note in self.assumptions)]
+
+
+def bounds_of(
+    query: str,
+    parts: Sequence[Extremes],
+    assumptions: Sequence[str] = (),
+    caveats: Sequence[str] = (),
+    widen: Callable[[float], tuple[float, float]] | None = None,
+) -> Bounds:
+    """The bounds that hold whichever of several cases is true."""
+    if not all(part.closed for part in parts):
+        caveats = ["the solver did not close the gap; a longer time_limit may help", *caveats]
+    lower, upper = min(part.lower for part in parts), max(part.upper for part in parts)
+    method = max((part.method for part in parts), key=_METHODS.index)
+    return Bounds(query, lower, upper, method, tuple(assumptions), tuple(caveats), widen)

@@ -8,10 +8,10 @@ of its own.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from ppl_cf.bounds.expansion import DiscreteModel, expand
+from ppl_cf.bounds.responses import Response
 from ppl_cf.errors import RefutedError
 from ppl_cf.language.terms import Constant, Operation, Term, conjuncts
-from ppl_cf.study.expansion import Mechanisms, expand
-from ppl_cf.study.polynomial import Response
 
 MAX_CASES = 64
 
@@ -24,13 +24,13 @@ class Cases:
     complete: bool = True  # False if some paths were let through, to keep the cases few
 
 
-def cases_of(mechanisms: Mechanisms, assumptions: Mapping[str, Term], seen: Callable[[Response], bool | None]) -> Cases:
+def cases_of(model: DiscreteModel, assumptions: Mapping[str, Term], seen: Callable[[Response], bool | None]) -> Cases:
     """`seen` says whether the data show a response, show it never to occur, or (None) leave it open."""
     clauses: set[frozenset[Response]] = set()
     for text, assumption in assumptions.items():
         for event in conjuncts(assumption):
             positions: dict[Response, int] = {}
-            failures, _ = expand(mechanisms, Constant(1.0), [Operation("not", (event,))], positions)
+            failures, _ = expand(model, Constant(1.0), [Operation("not", (event,))], positions)
             responses = list(positions)
             status = [seen(response) for response in responses]
             for path in failures.factors.tolist():

@@ -4,18 +4,19 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import chain
 
 import numpy as np
 
+from ppl_cf.bounds.expansion import DiscreteModel
+from ppl_cf.bounds.responses import Reply, Response, names_in
 from ppl_cf.errors import RefutedError, TooLargeError, listing
 from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.language.terms import Term
 from ppl_cf.study.assumptions import Cases, cases_of
-from ppl_cf.study.expansion import Mechanisms
-from ppl_cf.study.fitting import Fit, Tally, fit_district
+from ppl_cf.study.fitting import DistrictFit, Tally, fit_district
 from ppl_cf.study.independence import FALSE_ALARM, check_independences, refuted
 from ppl_cf.study.labels import Levels
-from ppl_cf.study.polynomial import Response
 from ppl_cf.study.samples import Sample
 
 
@@ -24,7 +25,7 @@ class Case:
     """One way for the assumptions to hold, with the fit of each district under it."""
 
     forbidden: frozenset[Response]
-    fits: list[Fit]
+    fits: list[DistrictFit]
 
     @property
     def deviance(self) -> float:
@@ -39,7 +40,7 @@ class Evidence:
     levels: Mapping[str, Levels]
     samples: list[Sample]
     assumptions: Mapping[str, Term]
-    _fits: dict[tuple, Fit] = field(default_factory=dict)
+    _fits: dict[tuple, DistrictFit] = field(default_factory=dict)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -57,11 +58,11 @@ class Evidence:
                 with suppress(TooLargeError):  # a query that needs this district will say so
                     self._check(self.diagram, self.fit(self.diagram, district))
 
-    def mechanisms(self, diagram: Diagram) -> Mechanisms:
-        return Mechanisms(diagram, {name: np.array(self.levels[name].numbers) for name in diagram.parents})
+    def model(self, diagram: Diagram) -> DiscreteModel:
+        return DiscreteModel(diagram, {name: np.array(self.levels[name].numbers) for name in diagram.parents})
 
-    def fit(self, diagram: Diagram, district: Names, forbidden: Collection[Response] = ()) -> Fit:
-        own = frozenset(response for response in forbidden if response[0][0][0] in district)
+    def fit(self, diagram: Diagram, district: Names, forbidden: Collection[Response] = ()) -> DistrictFit:
+        own = frozenset(response for response in forbidden if names_in(response) <= set(district))
         causes = frozenset(cause for cause in diagram.hidden if not cause.isdisjoint(district))
         key = tuple((name, diagram.parents[name]) for name in district), causes, own
         if key not in self._fits:
@@ -74,7 +75,7 @@ class Evidence:
         Each has fits of the districts that hold `names` or that the assumptions restrict.
         """
         found = self._forbidden(diagram)
-        needed = {*names, *(response[0][0][0] for forbidden in found.forbidden for response in forbidden)}
+        needed = {*names, *names_in(*chain(*found.forbidden))}
         districts = [district for district in diagram.districts() if needed.intersection(district)]
         cases = [
             Case(forbidden, [self.fit(diagram, district, forbidden) for district in districts])
@@ -110,19 +111,19 @@ class Evidence:
         @cache
         def shown(names: frozenset[str]) -> set[Response]:
             responses = self.fit(diagram, diagram.district(min(names))).probabilities
-            return {tuple(entry for entry in response if entry[0][0] in names) for response in responses}
+            return {tuple(reply for reply in response if reply.cell.name in names) for response in responses}
 
         def seen(response: Response) -> bool | None:
-            names = frozenset(name for (name, _), _ in response)
+            names = names_in(response)
             if response in shown(names):
                 return True
-            ((name, context), _), *more = response
-            rivals = ((((name, context), code),) in shown(names) for code in range(self.sizes[name]))
-            return False if not more and len(diagram.district(name)) == 1 and any(rivals) else None
+            (cell, _), *more = response
+            rivals = ((Reply(cell, code),) in shown(names) for code in range(self.sizes[cell.name]))
+            return False if not more and len(diagram.district(cell.name)) == 1 and any(rivals) else None
 
-        return cases_of(self.mechanisms(diagram), self.assumptions, seen)
+        return cases_of(self.model(diagram), self.assumptions, seen)
 
-    def _check(self, diagram: Diagram, fit: Fit, assumed: bool = False) -> None:
+    def _check(self, diagram: Diagram, fit: DistrictFit, assumed: bool = False) -> None:
         tested = len(self.diagram.parents) if len(self.samples) > 1 else len(self.diagram.hidden)
         if fit.p_value * (tested + len(self.assumptions) or 1) >= FALSE_ALARM:
             return

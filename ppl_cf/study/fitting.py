@@ -10,12 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
+from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.linear import Region
+from ppl_cf.bounds.polytope import Polytope
+from ppl_cf.bounds.responses import MAX_RESPONSES, Response, response_of, too_large
 from ppl_cf.graphs.diagram import Diagram, Names
-from ppl_cf.study.expansion import MAX_RESPONSES, too_large
-from ppl_cf.study.likelihood import Likelihood
-from ppl_cf.study.linear import Region
-from ppl_cf.study.polynomial import Response
-from ppl_cf.study.polytope import Polytope
 from ppl_cf.study.samples import Sample
 
 
@@ -30,7 +29,7 @@ class Tally:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class DistrictFit:
     """The most likely probabilities of the responses that were seen in a district."""
 
     district: Names
@@ -42,12 +41,6 @@ class Fit:
     @property
     def counts(self) -> dict[Response, float]:
         return _pooled(self.tallies)
-
-
-def response_of(diagram: Diagram, names: Names, codes: Mapping[str, int]) -> Response:
-    """What a row of codes shows of some variables' response functions."""
-    cells = [((name, tuple(codes[parent] for parent in diagram.parents[name])), codes[name]) for name in names]
-    return tuple(sorted(cells))
 
 
 def tally(
@@ -79,21 +72,21 @@ def fit_district(
     samples: Sequence[Sample],
     sizes: Mapping[str, int],
     forbidden: Collection[Response],
-) -> Fit:
+) -> DistrictFit:
     """Take the tables' own shares if response functions can produce them, else maximise the likelihood."""
     tallies, parameters = tally(diagram, district, samples, sizes)
     shares = {entry.response: entry.share for entry in tallies}
     if not forbidden and len(district) == 1 and len({entry.sample for entry in tallies}) <= 1:
-        return Fit(district, tallies, shares)
+        return DistrictFit(district, tallies, shares)
 
     polytope = Polytope(shares, sizes, forbidden)
     rows = polytope.rows(list(shares))
     possible = rows.sum(axis=1) > 0
     if not (possible.all() and (abs(polytope.equalities).sum(axis=1) > 0).all()):
-        return Fit(district, tallies, dict(zip(shares, possible.astype(float), strict=True)), np.inf, 0.0)
+        return DistrictFit(district, tallies, dict(zip(shares, possible.astype(float), strict=True)), np.inf, 0.0)
     agree = all(abs(entry.share / shares[entry.response] - 1) < 1e-9 for entry in tallies)
     if not tallies or (agree and Region.of(polytope, shares).minimise(np.zeros(polytope.size)) is not None):
-        return Fit(district, tallies, shares)
+        return DistrictFit(district, tallies, shares)
 
     likelihood = Likelihood(polytope.equalities, polytope.totals, rows, np.array([*_pooled(tallies).values()]))
     point, support = likelihood.maximise()
@@ -101,7 +94,7 @@ def fit_district(
     deviance = max(0.0, 2 * sum(entry.count * np.log(entry.share / fitted[entry.response]) for entry in tallies))
     # As many degrees of freedom as there are constraints that bind at the fit.
     freedom = max(1, parameters - likelihood.dimension(support))
-    return Fit(district, tallies, fitted, deviance, float(chdtrc(freedom, deviance)))
+    return DistrictFit(district, tallies, fitted, deviance, float(chdtrc(freedom, deviance)))
 
 
 def _pooled(tallies: list[Tally]) -> dict[Response, float]:

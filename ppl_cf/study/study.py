@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 import pandas as pd
 
+from ppl_cf.bounds.extremes import TIME_LIMIT, check_request
 from ppl_cf.errors import QueryError
 from ppl_cf.graphs.diagram import read_graph
 from ppl_cf.language.parser import parse
@@ -15,9 +16,8 @@ from ppl_cf.language.question import Given, Query, ask
 from ppl_cf.language.terms import Term, is_event
 from ppl_cf.results.bounds import Bounds
 from ppl_cf.results.report import Block, Report
-from ppl_cf.study.data_bounds import data_bounds
+from ppl_cf.study.bounding.problem import data_bounds
 from ppl_cf.study.evidence import Evidence
-from ppl_cf.study.extremes import TIME_LIMIT, check_request
 from ppl_cf.study.labels import StudyVocabulary
 from ppl_cf.study.samples import read_samples
 
@@ -140,7 +140,7 @@ class Study(Report):
         >>> round(scm.query(cf.queries.pns("X", "Y")).mean, 1)
         0.5
         """
-        from ppl_cf.study.posterior import fit_posterior  # bounds need no torch
+        from ppl_cf.study.posterior.drawing import fit_posterior  # bounds need no torch
 
         return fit_posterior(self._evidence, method, num_samples, concentration, seed, progress_bar)
 

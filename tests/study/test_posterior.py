@@ -9,7 +9,7 @@ from study.true_models import GRAPHS, TrueModel, counts
 
 import ppl_cf as cf
 from ppl_cf.inference.convergence import ess
-from ppl_cf.study.sampler import Sampler
+from ppl_cf.study.posterior.hamiltonian import SheetSampler
 
 ATE, PNS = cf.queries.ate("X", "Y"), cf.queries.pns("X", "Y")
 SMALL = counts("XY", [80, 20, 40, 60])
@@ -28,7 +28,7 @@ def test_sampler_matches_importance_sampling(concentration):
     prior = rng.dirichlet(np.full(10, concentration), 200_000)
     weights = ((prior @ rows.T) ** seen).prod(axis=1)
     weights /= weights.sum()
-    sampler = Sampler(rows, seen, concentration, rng)
+    sampler = SheetSampler(rows, seen, concentration, rng)
     position = sampler.scatter(40)
     sampler.run(position, 40, tune=True)
     draws = sampler.run(position, 120)

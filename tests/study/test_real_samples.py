@@ -6,7 +6,7 @@ from scipy import optimize, stats
 from study.true_models import GRAPHS, QUERIES, TrueModel, counts
 
 import ppl_cf as cf
-from ppl_cf.study.sampling_error import allowance
+from ppl_cf.study.bounding.sampling_error import allowance
 
 ATE = cf.queries.ate("X", "Y")
 INSTRUMENT = "Z -> X -> Y; X <-> Y"

@@ -12,9 +12,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from scipy import sparse
 
+from ppl_cf.bounds.responses import Cell, Response, too_large
 from ppl_cf.graphs.ordering import quick_ordering
-from ppl_cf.study.expansion import too_large
-from ppl_cf.study.polynomial import Cell, Response
 
 MAX_COORDINATES = 150_000
 MAX_OVERLAP = 1500  # solvers slow down sharply with the size of the table that two cliques share
@@ -104,7 +103,7 @@ def _eliminate(scopes: Collection[tuple[Cell, ...]], sizes: Mapping[str, int]) -
     numbered = [[number[cell] for cell in scope] for scope in scopes]
     ordering = quick_ordering(numbered, {at: sizes[name] for at, (name, _) in enumerate(cells)}, MAX_COORDINATES)
     if ordering.largest > MAX_COORDINATES:
-        raise too_large(sorted({cells[at][0] for at in ordering.neighbours[-1]}))
+        raise too_large(sorted({cells[at].name for at in ordering.neighbours[-1]}))
     rank = {at: turn for turn, at in enumerate(ordering.variables)}
     return {
         cells[at]: tuple(cells[other] for other in sorted(near, key=rank.__getitem__))

@@ -9,9 +9,9 @@ from scipy import linalg, sparse
 from scipy.optimize import linprog
 from scipy.sparse.csgraph import connected_components
 
+from ppl_cf.bounds.polytope import Polytope
+from ppl_cf.bounds.responses import Response
 from ppl_cf.errors import ConvergenceError
-from ppl_cf.study.polynomial import Response
-from ppl_cf.study.polytope import Polytope
 
 _MANY_ROWS = 1000
 TOLERANCE = 1e-9
@@ -45,7 +45,10 @@ class Region:
         large = len(self.totals) > _MANY_ROWS
         method = "highs-ipm" if large else "highs-ds"
         result = linprog(cost, A_eq=self.matrix, b_eq=self.totals, method=method, options=options | {"presolve": large})
-        if result.status not in (0, 2):
+        # SciPy gives status 2 both to an infeasible programme and to one that HiGHS could not read.
+        if result.status == 2 and "infeasible" in result.message:
+            return None
+        if result.status != 0:
             raise ConvergenceError(f"A linear programme failed: {result.message} Merge rare values and try again.")
         return result.x
 

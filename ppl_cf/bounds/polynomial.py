@@ -7,12 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppl_cf.bounds.responses import Response
 from ppl_cf.data.rows import group
-
-# One entry of a response function: a variable, and the values of its parents as codes.
-Cell = tuple[str, tuple[int, ...]]
-# The event that some cells hold given codes, sorted by cell: "Y responds to X=0 with 1, and to X=1 with 0".
-Response = tuple[tuple[Cell, int], ...]
 
 
 @dataclass(frozen=True, eq=False)

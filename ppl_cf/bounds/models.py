@@ -4,20 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ppl_cf.bounds.expansion import DiscreteModel, UnknownValues, ratio_of
+from ppl_cf.bounds.extremes import Extremes, Programme
+from ppl_cf.bounds.responses import Reply, Response
 from ppl_cf.errors import ModelError, QueryError
 from ppl_cf.graphs.diagram import Diagram
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Operation, Term, Variable, all_variables
 from ppl_cf.model.structure import Structure, reach
 from ppl_cf.model.tables import Tables
-from ppl_cf.results.bounds import Bounds
-from ppl_cf.study.expansion import Mechanisms, UnknownValues, ratio_of
-from ppl_cf.study.extremes import UNCLOSED, Programme, check_request
 
 
-def model_bounds(structure: Structure, question: Question, time_limit: float) -> Bounds:
+def model_extremes(structure: Structure, question: Question, time_limit: float) -> Extremes:
     """The range of the answer over all response functions that give each site its stated probabilities."""
-    question = check_request(question, time_limit)
     if structure.draws:
         raise QueryError(
             "Bounds need fixed probabilities, and this model has posterior_samples. Use .query(), or Study.bounds()."
@@ -25,14 +24,14 @@ def model_bounds(structure: Structure, question: Question, time_limit: float) ->
     extra: dict[str, set[float]] = {}
     while True:
         tables = structure.tables(extra)
-        mechanisms = _mechanisms(structure, tables, [question.target, *question.evidence()])
+        model = _discrete_model(structure, tables, [question.target, *question.evidence()])
         observations = [
             Operation("==", (Variable(name), Constant(table.observed)))
             for name, table in tables.by_site.items()
             if table.observed is not None
         ]
         try:
-            ratio = ratio_of(mechanisms, question.target, [*question.evidence(), *observations])
+            ratio = ratio_of(model, question.target, [*question.evidence(), *observations])
             break
         except UnknownValues as unknown:
             if not np.isfinite(unknown.values).all() or extra.get(unknown.name, set()) >= set(unknown.values):
@@ -40,20 +39,19 @@ def model_bounds(structure: Structure, question: Question, time_limit: float) ->
             extra.setdefault(unknown.name, set()).update(unknown.values)
 
     cells = sorted({cell for response in ratio.responses for cell, _ in response})
-    known = {
-        (((name, context), code),): chance
-        for name, context in cells
-        for code, chance in enumerate(mechanisms.probs[name][context].tolist())
+    known: dict[Response, float] = {
+        (Reply(cell, code),): chance
+        for cell in cells
+        for code, chance in enumerate(model.probs[cell.name][cell.context].tolist())
     }
-    sizes = {name: len(values) for name, values in mechanisms.values.items()}
-    extremes = Programme(ratio, known, sizes).solve(time_limit)  # type: ignore[arg-type]
+    sizes = {name: len(values) for name, values in model.values.items()}
+    extremes = Programme(ratio, known, sizes).solve(time_limit)
     if extremes is None:
         raise question.impossible(np.ones(1, dtype=bool))
-    caveats = () if extremes.closed else (UNCLOSED,)
-    return Bounds(question.text, extremes.lower, extremes.upper, extremes.method, caveats=caveats)
+    return extremes
 
 
-def _mechanisms(structure: Structure, tables: Tables, terms: Sequence[Term]) -> Mechanisms:
+def _discrete_model(structure: Structure, tables: Tables, terms: Sequence[Term]) -> DiscreteModel:
     variables = [variable for term in terms for variable in all_variables(term)]
     acted = {name for variable in variables for name, _ in variable.world}
     named = acted | {variable.name for variable in variables}
@@ -85,7 +83,7 @@ def _mechanisms(structure: Structure, tables: Tables, terms: Sequence[Term]) -> 
     for name in sorted(likelihoods.keys() & (named | moved)):
         raise _not_discrete(f"{name!r} has no finite list of values")
     values = {name: table.values for name, table in tables.by_site.items()}
-    return Mechanisms(diagram, values, outcomes, probs, likelihoods)
+    return DiscreteModel(diagram, values, outcomes, probs, likelihoods)
 
 
 def _not_discrete(reason: str) -> ModelError:

@@ -11,9 +11,9 @@ from itertools import product
 
 import numpy as np
 
+from ppl_cf.bounds.polynomial import Ratio
+from ppl_cf.bounds.responses import names_in, response_of
 from ppl_cf.graphs.diagram import Diagram, Names
-from ppl_cf.study.fitting import response_of
-from ppl_cf.study.polynomial import Ratio
 from ppl_cf.study.samples import Sample
 
 MAX_TABLE = 2048
@@ -72,7 +72,7 @@ def formulas_for(
         return rows, np.array([positions.setdefault(response_of(diagram, names, row), len(positions)) for row in rows])
 
     formulas = []
-    for members in dict.fromkeys(frozenset(name for (name, _), _ in response) for response in ratio.responses):
+    for members in dict.fromkeys(map(names_in, ratio.responses)):
         names = diagram.ordered(members)
         if diagram.has_one_cause(diagram.district(names[0])):
             continue

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, sparse, special
 
-from ppl_cf.study.identification import Formula
-from ppl_cf.study.likelihood import Likelihood
-from ppl_cf.study.polynomial import Ratio
+from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.polynomial import Ratio
+from ppl_cf.study.bounding.identification import Formula
 
 _ACCURACY = 1e-7
 

@@ -9,7 +9,7 @@ from ppl_cf.language.question import Given, Query, ask
 from ppl_cf.results.answer import Answer
 from ppl_cf.scm import SCM
 from ppl_cf.study.labels import Levels, StudyVocabulary
-from ppl_cf.study.response_model import ResponseModel
+from ppl_cf.study.posterior.response_model import ResponseModel
 
 
 class PosteriorSCM(SCM):

@@ -8,15 +8,15 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from ppl_cf.bounds.global_solver import solve_globally
+from ppl_cf.bounds.linear import NEGLIGIBLE, Region
+from ppl_cf.bounds.polynomial import Polynomial, Ratio
+from ppl_cf.bounds.polytope import Polytope
+from ppl_cf.bounds.responses import Response, names_in
 from ppl_cf.errors import QueryError
 from ppl_cf.language.question import Question
-from ppl_cf.study.global_solver import solve_globally
-from ppl_cf.study.linear import NEGLIGIBLE, Region
-from ppl_cf.study.polynomial import Polynomial, Ratio, Response
-from ppl_cf.study.polytope import Polytope
 
 TIME_LIMIT = 20.0
-UNCLOSED = "the solver did not close the gap; a longer time_limit may help"
 
 
 def check_request(question: Question, time_limit: float) -> Question:
@@ -89,7 +89,7 @@ class Programme:
         if not len(bottom.weights):
             return None
         used = np.union1d(top.used(), bottom.used())
-        free = frozenset(name for at in used for (name, _), _ in self.ratio.responses[at])
+        free = names_in(*(self.ratio.responses[at] for at in used))
         if not free:
             values = np.nan_to_num(self.values)
             answer = float(np.clip(top(values) / bottom(values), *self.ratio.span))

@@ -24,11 +24,11 @@ from ppl_cf.errors import (
 from ppl_cf.inference.convergence import rhat
 from ppl_cf.isolation import isolated, resolve_seed
 from ppl_cf.progress import progress
+from ppl_cf.study.bounding.sampling_error import allowance
 from ppl_cf.study.evidence import Evidence
-from ppl_cf.study.posterior_scm import PosteriorSCM
-from ppl_cf.study.response_model import District, Functions, ResponseModel
-from ppl_cf.study.sampler import Sampler, conjugate_draws, normalised
-from ppl_cf.study.sampling_error import allowance
+from ppl_cf.study.posterior.hamiltonian import SheetSampler, conjugate_draws, normalised
+from ppl_cf.study.posterior.response_model import District, Functions, ResponseModel
+from ppl_cf.study.posterior.scm import PosteriorSCM
 
 CHAINS = 8
 MAX_SAMPLES = 100_000
@@ -106,7 +106,7 @@ def _fit_by_mcmc(district: District, draws: int, generator: np.random.Generator,
     if district.is_conjugate:
         return conjugate_draws(district.rows, district.counts, district.concentration, (CHAINS, count), generator)
     sampler, summarise = (
-        Sampler(district.rows, district.counts, district.concentration, generator),
+        SheetSampler(district.rows, district.counts, district.concentration, generator),
         _summary(district),
     )
     position = sampler.scatter(CHAINS)
@@ -134,7 +134,7 @@ def _fit_by_svi(district: District, draws: int, generator: np.random.Generator, 
     if district.is_conjugate:
         return conjugate_draws(district.rows, district.counts, district.concentration, (1, draws), generator)
     sampler, summarise = (
-        Sampler(district.rows, district.counts, district.concentration, generator),
+        SheetSampler(district.rows, district.counts, district.concentration, generator),
         _summary(district),
     )
     guess = district.concentration + district.counts.sum() * sampler.centre

@@ -5,17 +5,18 @@ from functools import partial
 
 import numpy as np
 
+from ppl_cf.bounds.expansion import ratio_of
+from ppl_cf.bounds.extremes import Extremes, Programme
+from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.polynomial import Ratio
+from ppl_cf.bounds.responses import names_in
 from ppl_cf.errors import DataError, TooLargeError, listing
 from ppl_cf.language.question import Question
-from ppl_cf.results.bounds import Bounds
+from ppl_cf.results.bounds import Bounds, bounds_of
+from ppl_cf.study.bounding.identification import Formula, formulas_for
+from ppl_cf.study.bounding.reduction import Reduction, reductions
+from ppl_cf.study.bounding.sampling_error import Profile, allowance
 from ppl_cf.study.evidence import Case, Evidence
-from ppl_cf.study.expansion import ratio_of
-from ppl_cf.study.extremes import UNCLOSED, Extremes, Programme
-from ppl_cf.study.identification import Formula, formulas_for
-from ppl_cf.study.likelihood import Likelihood
-from ppl_cf.study.polynomial import Ratio
-from ppl_cf.study.reduction import Reduction, reductions
-from ppl_cf.study.sampling_error import Profile, allowance
 
 _SAME_DEVIANCE = 1e-5
 
@@ -59,17 +60,17 @@ class _Problem:
     @classmethod
     def of(cls, evidence: Evidence, reduction: Reduction, question: Question) -> "_Problem":
         diagram = reduction.diagram
-        ratio = ratio_of(evidence.mechanisms(diagram), question.target, question.evidence())
+        ratio = ratio_of(evidence.model(diagram), question.target, question.evidence())
         ratio, formulas = formulas_for(ratio, diagram, evidence.samples, evidence.sizes)
         evidence.check_graph()
-        cases, complete = evidence.cases(diagram, (response[0][0][0] for response in ratio.responses))
+        cases, complete = evidence.cases(diagram, names_in(*ratio.responses))
         return cls(evidence, reduction, question, ratio, formulas, cases, complete)
 
     def meets_empty_strata(self) -> bool:
         """Whether the query reads an unconfounded variable at values of its parents that no row has."""
         fits = [fit for fit in self.cases[0].fits if len(fit.district) == 1]
-        names, shown = {fit.district[0] for fit in fits}, {r[0][0] for fit in fits for r in fit.probabilities}
-        return any(cell[0] in names and cell not in shown for r in self.ratio.responses for cell, _ in r)
+        names, shown = {fit.district[0] for fit in fits}, {reply.cell for fit in fits for (reply,) in fit.probabilities}
+        return any(cell.name in names and cell not in shown for r in self.ratio.responses for cell, _ in r)
 
     def bounds(self, time_limit: float) -> Bounds:
         tied = [case for case in self.cases if case.deviance <= self.cases[0].deviance + _SAME_DEVIANCE]
@@ -78,22 +79,13 @@ class _Problem:
         if not found:
             raise self.question.impossible(np.ones(1, dtype=bool))
 
-        lower, upper = min(part.lower for part in found), max(part.upper for part in found)
         loose = sorted(self.reduction.loose & {name for part in found for name in part.free})
         caveats = [
-            (not all(part.closed for part in found), UNCLOSED),
             (bool(loose), f"the graph around {listing(loose)} was relaxed"),
             (not self.complete, "the assumptions can hold in too many ways, so only some were enforced"),
         ]
-        return Bounds(
-            self.question.text,
-            lower,
-            upper,
-            method=max((part.method for part in found), key=["formula", "linear programme", "global solver"].index),
-            assumptions=tuple(self.evidence.notes(self.cases[0])),
-            caveats=tuple(text for applies, text in caveats if applies),
-            widen=partial(self.interval, time_limit),
-        )
+        notes, widen = self.evidence.notes(self.cases[0]), partial(self.interval, time_limit)
+        return bounds_of(self.question.text, found, notes, [text for applies, text in caveats if applies], widen)
 
     def solve(self, case: Case, time_limit: float) -> _Solved | None:
         if case in self.solved:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ppl_cf.study.likelihood import Likelihood
+from ppl_cf.bounds.likelihood import Likelihood
 
 _TINY = 1e-290
 _TRAJECTORY = 3.6
@@ -55,7 +55,7 @@ class _Point:
     force: np.ndarray
 
 
-class Sampler:
+class SheetSampler:
     """Chains for `theta` from Dirichlet(`concentration`) weighted by `prod((rows @ theta) ** counts)`."""
 
     def __init__(

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ppl_cf.bounds.linear import Region
+from ppl_cf.bounds.polynomial import Polynomial
 from ppl_cf.errors import Error, TooLargeError
-from ppl_cf.study.linear import Region
-from ppl_cf.study.polynomial import Polynomial
 
 MAX_TERMS = 50_000
 _GAP = 2e-7
 _MAX_CORNER_COLUMNS = 12
 _MAX_CORNERS = 100
+# SCIP's dual bound is proven if it finished or met a limit. It catches Ctrl-C itself, and reports it as a status.
+_PROVEN = ("optimal", "gaplimit", "timelimit", "memlimit")
+_INTERRUPTED = ("userinterrupt", "terminate")
 
 
 class MissingSolverError(Error, ImportError):
@@ -126,12 +129,14 @@ def _model(
 
 
 def _solved(model: Any) -> bool:
-    """False if rounding got in the way. The region has points, so a report that it has none is such a case."""
+    """False if rounding got in the way. The region has points, so any report of none is such a case."""
     try:
         model.optimize()
     except Exception:  # SCIP's errors have no class of their own
         return False
-    return model.getStatus() != "infeasible"
+    if model.getStatus() in _INTERRUPTED:
+        raise KeyboardInterrupt
+    return model.getStatus() in _PROVEN
 
 
 def _expression(polynomial: Polynomial, factors: dict[int, Any], scale: float) -> Any:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ppl_cf.bounds.polynomial import Polynomial, Ratio
+from ppl_cf.bounds.responses import MAX_RESPONSES, Cell, Reply, Response, too_large
 from ppl_cf.data.rows import group
-from ppl_cf.errors import QueryError, TooLargeError, listing
+from ppl_cf.errors import QueryError, listing
 from ppl_cf.graphs.diagram import Diagram
 from ppl_cf.language.terms import Constant, Term, Variable, conjuncts, evaluate, same, summands, variables
-from ppl_cf.study.polynomial import Polynomial, Ratio, Response
 
 MAX_PATHS = 1_000_000
 MAX_ENTRIES = 20_000_000
-MAX_RESPONSES = 30_000
 
 
 class UnknownValues(QueryError):
@@ -32,7 +32,7 @@ class UnknownValues(QueryError):
 
 
 @dataclass(frozen=True, eq=False)
-class Mechanisms:
+class DiscreteModel:
     """A diagram with each variable's values, and whatever a model states outright.
 
     Each table has one axis for each parent, and all but `outcomes` have a last one for the variable itself.
@@ -54,13 +54,13 @@ class _Node:
     setting: Term | None = None
 
 
-def ratio_of(mechanisms: Mechanisms, target: Term, evidence: Sequence[Term]) -> Ratio:
+def ratio_of(model: DiscreteModel, target: Term, evidence: Sequence[Term]) -> Ratio:
     """The mean of a target given evidence. Sums are split, so that each part needs fewer worlds."""
     responses: dict[Response, int] = {}
     parts, low, high = [], 0.0, 0.0
-    denominator, _ = expand(mechanisms, Constant(1.0), evidence, responses)
+    denominator, _ = expand(model, Constant(1.0), evidence, responses)
     for weight, term in summands(target):
-        part, values = expand(mechanisms, term, evidence, responses)
+        part, values = expand(model, term, evidence, responses)
         parts.append(Polynomial(weight * part.weights, part.factors))
         if len(values):
             low, high = low + (weight * values).min(), high + (weight * values).max()
@@ -68,11 +68,11 @@ def ratio_of(mechanisms: Mechanisms, target: Term, evidence: Sequence[Term]) -> 
 
 
 def expand(
-    mechanisms: Mechanisms, target: Term, evidence: Sequence[Term], responses: dict[Response, int]
+    model: DiscreteModel, target: Term, evidence: Sequence[Term], responses: dict[Response, int]
 ) -> tuple[Polynomial, np.ndarray]:
     """The expectation of a target on an event, and the target's values there. Adds to `responses`."""
     events = [part for event in evidence for part in conjuncts(event)]
-    paths = _Paths(mechanisms, target, events)
+    paths = _Paths(model, target, events)
     values = np.broadcast_to(paths.value(target), paths.weights.shape)
     if not np.isfinite(values).all():
         raise QueryError("The target is undefined for some units, as when it divides by zero. Rule them out in given=.")
@@ -81,7 +81,7 @@ def expand(
 
     names = {paths.nodes[at].name for at in paths.recorded}
     factors = []
-    for district in mechanisms.diagram.districts(names):
+    for district in model.diagram.districts(names):
         members = [at for at in paths.recorded if paths.nodes[at].name in district]
         read = [at for member in members for at in (member, *paths.nodes[member].inputs)]
         groups, examples = group((paths.codes[at] for at in read), len(paths.weights))
@@ -91,31 +91,24 @@ def expand(
         positions = []
         for row in range(len(examples)):
             cells = {
-                (paths.nodes[at].name, tuple(rows[parent][row] for parent in paths.nodes[at].inputs)): rows[at][row]
+                Cell(paths.nodes[at].name, tuple(rows[parent][row] for parent in paths.nodes[at].inputs)): rows[at][row]
                 for at in members
             }
-            positions.append(responses.setdefault(tuple(sorted(cells.items())), len(responses)))
+            response = tuple(map(Reply._make, sorted(cells.items())))
+            positions.append(responses.setdefault(response, len(responses)))
         factors.append(np.array(positions, dtype=int)[groups])
     table = np.array(factors, dtype=int).reshape(len(factors), len(paths.weights)).T
     return Polynomial(paths.weights, table).collected(), values
 
 
-def too_large(names: Sequence[str]) -> TooLargeError:
-    """The error for variables with more joint responses than can be listed."""
-    return TooLargeError(
-        f"There are too many joint responses of {listing(names)} to list. Merge values, use fewer worlds, "
-        "or leave out variables: marking one [latent] keeps the bounds valid."
-    )
-
-
 class _Paths:
     """Every way that the nodes of all worlds can turn out together, one to a row."""
 
-    def __init__(self, mechanisms: Mechanisms, target: Term, events: list[Term]) -> None:
-        self.mechanisms = mechanisms
+    def __init__(self, model: DiscreteModel, target: Term, events: list[Term]) -> None:
+        self.model = model
         self.numbered: dict[_Node, int] = {}
         self.node_of: dict[Variable, int] = {}
-        weighted = {self.locate(Variable(name)) for name in mechanisms.likelihoods}
+        weighted = {self.locate(Variable(name)) for name in model.likelihoods}
         reads = [{self.locate(variable) for variable in variables(term)} for term in (*events, target)]
         self.nodes = list(self.numbered)
 
@@ -133,7 +126,7 @@ class _Paths:
                 self.recorded.append(at)
                 last_use |= dict.fromkeys((at, *self.nodes[at].inputs), len(self.nodes))
             if at in weighted:
-                likelihood = mechanisms.likelihoods[self.nodes[at].name]
+                likelihood = model.likelihoods[self.nodes[at].name]
                 self.weights = self.weights * likelihood[(*self.inputs(at), self.codes[at])]
                 self.keep(self.weights > 0)
             for event, step in zip(events, due, strict=False):
@@ -143,7 +136,7 @@ class _Paths:
 
     def locate(self, variable: Variable) -> int:
         """The node of a variable. Worlds share a node wherever it has the same inputs."""
-        parents, settings = self.mechanisms.diagram.parents, dict(variable.world)
+        parents, settings = self.model.diagram.parents, dict(variable.world)
         pending = [variable]
         while pending:
             current = pending[-1]
@@ -161,7 +154,7 @@ class _Paths:
         return self.node_of[variable]
 
     def value(self, term: Term) -> np.ndarray:
-        return evaluate(term, lambda v: self.mechanisms.values[v.name][self.codes[self.node_of[v]]])
+        return evaluate(term, lambda v: self.model.values[v.name][self.codes[self.node_of[v]]])
 
     def inputs(self, at: int) -> list[np.ndarray]:
         return [self.codes[source] for source in self.nodes[at].inputs]
@@ -169,17 +162,17 @@ class _Paths:
     def add(self, at: int, copies: int) -> bool:
         """Give every path a value for one more node, and say whether its probability is still to be found."""
         node, rows = self.nodes[at], len(self.weights)
-        values = self.mechanisms.values[node.name]
+        values = self.model.values[node.name]
         if node.setting is not None:
             self.codes[at] = self.forced(node.name, np.broadcast_to(self.value(node.setting), rows))
             return False
-        if node.name in self.mechanisms.outcomes:
-            self.codes[at] = np.broadcast_to(self.mechanisms.outcomes[node.name][tuple(self.inputs(at))], rows)
+        if node.name in self.model.outcomes:
+            self.codes[at] = np.broadcast_to(self.model.outcomes[node.name][tuple(self.inputs(at))], rows)
             return False
 
         if rows * len(values) > min(MAX_PATHS, MAX_ENTRIES // (len(self.codes) + 1)):
             raise too_large(list(dict.fromkeys(self.nodes[source].name for source in (at, *self.codes))))
-        probs = self.mechanisms.probs.get(node.name)
+        probs = self.model.probs.get(node.name)
         chances = np.ones(len(values)) if probs is None else probs[tuple(self.inputs(at))]
         chances = np.broadcast_to(chances, (rows, len(values)))
         possible = chances > 0
@@ -199,7 +192,7 @@ class _Paths:
         return False
 
     def forced(self, name: str, wanted: np.ndarray) -> np.ndarray:
-        values = self.mechanisms.values[name]
+        values = self.model.values[name]
         distinct, positions = np.unique(wanted, return_inverse=True)
         matches = same(values, distinct[:, None])
         if not matches.any(axis=1).all():

@@ -9,10 +9,10 @@ import pyro
 import pyro.distributions as dist
 import torch
 
+from ppl_cf.bounds.responses import Response, names_in
 from ppl_cf.errors import TooLargeError, listing
 from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.response_functions import response_table
-from ppl_cf.study.polynomial import Response
 
 MAX_FUNCTIONS = 4096
 
@@ -43,7 +43,7 @@ class Functions:
         choices = np.indices([len(table) for table in own]).reshape(len(own), -1)
         tables = {name: table[choice] for name, table, choice in zip(district, own, choices, strict=True)}
         every = cls(tables)
-        allowed = ~every.rows([r for r in forbidden if r[0][0][0] in district]).any(axis=0)
+        allowed = ~every.rows([r for r in forbidden if names_in(r) <= set(district)]).any(axis=0)
         return cls({name: tables[name][allowed] for name in district})
 
     def __len__(self) -> int:

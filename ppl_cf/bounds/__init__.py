@@ -1,0 +1,1 @@
+"""The least and greatest answers over response functions: polynomials, polytopes and solvers."""

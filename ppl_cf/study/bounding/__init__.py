@@ -1,0 +1,1 @@
+"""From what a study shows to bounds on a query, and to their sampling error."""

@@ -1,0 +1,1 @@
+"""A posterior over response functions, as an SCM."""
