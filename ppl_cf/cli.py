@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 import ppl_cf as cf
 from ppl_cf.errors import listing, suggestion
+from ppl_cf.inference.methods import NAMES
 
-_METHODS = ("auto", "twin", "enumerate", "importance", "svi", "mcmc")
+_METHODS = ("auto", *NAMES)
 
 
 class _Parser(argparse.ArgumentParser):

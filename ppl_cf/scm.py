@@ -14,7 +14,8 @@ from ppl_cf.bounds.extremes import check_request
 from ppl_cf.bounds.models import model_extremes
 from ppl_cf.errors import ModelError, QueryError, suggestion
 from ppl_cf.inference.hidden_noise import Noise
-from ppl_cf.inference.methods import METHODS, Request
+from ppl_cf.inference.methods import NAMES
+from ppl_cf.inference.task import Request
 from ppl_cf.isolation import isolated, peek_seed, resolve_seed
 from ppl_cf.language.question import Given, Query, world_of
 from ppl_cf.model.networks import read_network
@@ -203,7 +204,7 @@ class SCM(Report):
         """
         session, seed = self._session(), resolve_seed(seed)
         counts = [num_samples] if isinstance(num_samples, numbers.Number) else list(num_samples)  # type: ignore[arg-type]
-        names = METHODS[1:] if methods is None else [methods] if isinstance(methods, str) else methods
+        names = NAMES if methods is None else [methods] if isinstance(methods, str) else methods
         requests = [_request(session, method, count, seed) for method in names for count in counts]  # type: ignore[arg-type]
         return reports.compare(session, session.question(target, do, given), requests, methods is None, progress_bar)
 
@@ -291,8 +292,8 @@ class SCM(Report):
 def _request(
     session: Session, method: str, num_samples: int | None, seed: int | None, progress_bar: bool = False
 ) -> Request:
-    if method not in METHODS:
-        raise QueryError(f"There is no method {method!r}. {suggestion(method, METHODS)}")
+    if method not in (names := ("auto", *NAMES)):
+        raise QueryError(f"There is no method {method!r}. {suggestion(method, names)}")
     draws = None if num_samples is None else _count("num_samples", num_samples, least=10)
     return Request(session.noise, method, draws, peek_seed(seed), progress_bar)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,13 +13,15 @@ import numpy as np
 import torch
 
 from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, UndeterminedError, listing, suggestion
+from ppl_cf.inference.abduction import Abduction, abduct_once
+from ppl_cf.inference.engine import estimate
 from ppl_cf.inference.estimate import Estimate, weighted_sum
 from ppl_cf.inference.evidence import Unsolved
 from ppl_cf.inference.exact.joint import with_variables
 from ppl_cf.inference.hidden_noise import Noise, check_noise
-from ppl_cf.inference.mechanisms import UnreadPath
-from ppl_cf.inference.methods import Request, estimate
-from ppl_cf.inference.worlds import fit_shape
+from ppl_cf.inference.running.handlers import UnreadPath
+from ppl_cf.inference.running.worlds import fit_shape
+from ppl_cf.inference.task import Request
 from ppl_cf.isolation import building, callers_dtype, isolated
 from ppl_cf.language.question import Given, Query, Question, ask, show
 from ppl_cf.language.terms import (
@@ -191,6 +193,12 @@ class Session:
     def estimate(self, question: Question, request: Request) -> tuple[Estimate, np.ndarray]:
         return self.run(partial(estimate, self.structure, question, request), request.seed)
 
+    def abduct(
+        self, question: Question, request: Request, wanted: Collection[str], open_sites: Collection[str]
+    ) -> Abduction:
+        """Particles that fit the evidence. Call their `predict` inside `run`."""
+        return self.run(partial(abduct_once, self.structure, question, request, wanted, open_sites), request.seed)
+
     def _check_current(self) -> None:
         if self.fingerprint is not None and not self.is_current():
             raise ModelError("The model has changed since this answer was computed. Ask the question again.")
@@ -205,7 +213,7 @@ class Session:
     def _joint(self, question: Question, request: Request, method: str) -> Estimate:
         self._check_current()
         if method != "twin" or not request.also:
-            return self.estimate(question, replace(request, method="auto", avoid_twin=True))[0]
+            return self.estimate(question, replace(request, method="auto", needs_also=True))[0]
         exactly = replace(request, method="twin", also=())
         wanted = list(dict.fromkeys((*request.also, *all_variables(question.target))))
         return with_variables(

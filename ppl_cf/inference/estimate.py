@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ppl_cf.inference.methods import NAMES
+
+NO_DRAW_FITS = "no draw fits the evidence, which is either impossible or too rare to find"
 _QUANTILE_POINTS = 256
-_BY_EXACTNESS = ("twin", "enumerate", "importance", "svi", "mcmc")
 
 
 @dataclass(frozen=True)
@@ -86,16 +88,25 @@ class Estimate:
         count = 4 * int(min(worth, room) // 4 or 1)
         if self.values.shape[1] == 1:
             return {name: values.repeat(count, axis=1) for name, values in arrays.items()}, 4
-        rng = np.random.default_rng(0)
-        levels = rng.permutation((np.arange(count) + 0.5) / count)
+        drawn = self.resampled(count, np.random.default_rng(0))
+        return {"": drawn.values} | drawn.joint, 4
+
+    def resampled(self, count: int, rng: np.random.Generator) -> "Estimate":
+        """With `count` outcomes of equal weight in each group, in random order. The moments stay as they are."""
+        levels = rng.permutation((np.arange(count) + rng.random()) / count)
         below = np.moveaxis(self.weights.cumsum(axis=1), 1, -1)
         picks = np.array([row.searchsorted(levels * row[-1]) for row in below.reshape(-1, below.shape[-1])])
         picks = np.moveaxis(picks.reshape(*below.shape[:-1], count), -1, 1)
 
         def pick(values: np.ndarray) -> np.ndarray:
-            return np.take_along_axis(values, picks.reshape((picks.shape + (1,) * values.ndim)[: values.ndim]), axis=1)
+            # The parts of a plate are drawn apart. What lies outside the plate is the same in every outcome.
+            by_part = picks.reshape(*picks.shape[:2], -1)
+            own = by_part if values.shape[2:3] == by_part.shape[2:] else by_part[..., :1]
+            return np.take_along_axis(values, own.reshape((own.shape + (1,) * values.ndim)[: values.ndim]), axis=1)
 
-        return {name: pick(values) for name, values in arrays.items()}, 4
+        weights = np.full((len(picks), count, *(1,) * (self.values.ndim - 2)), 1 / count)
+        joint = {name: pick(values) for name, values in self.joint.items()}
+        return replace(self, values=pick(self.values), weights=weights, joint=joint, chains=0)
 
 
 def weighted_sum(weights: Sequence[float], parts: Sequence[Estimate]) -> Estimate:
@@ -106,7 +117,7 @@ def weighted_sum(weights: Sequence[float], parts: Sequence[Estimate]) -> Estimat
 
     mean = total([weight * part.mean for weight, part in zip(weights, parts, strict=True)])
     mcse = np.sqrt(total([(weight * part.mcse) ** 2 for weight, part in zip(weights, parts, strict=True)]))
-    weakest = max(parts, key=lambda part: _BY_EXACTNESS.index(part.method))
+    weakest = max(parts, key=lambda part: NAMES.index(part.method))
     failures = {group: why for part in parts for group, why in part.failures.items()}
     return replace(weakest, mean=mean, mcse=mcse, failures=failures, assumptions=_all_assumptions(parts))
 
@@ -159,8 +170,9 @@ def merge(parts: Sequence[tuple[np.ndarray, Estimate]], groups: int) -> Estimate
         failures |= {int(where[at]): why for at, why in part.failures.items()}
     estimates = [part for _, part in parts]
     keys = dict.fromkeys(key for part in estimates for key in part.per_group)
+    shared = [name for name in last.joint if all(name in part.joint for part in estimates)]
     return Estimate(
-        max((part.method for part in estimates), key=_BY_EXACTNESS.index),
+        max((part.method for part in estimates), key=NAMES.index),
         gather([part.values for part in estimates], by_outcome=True),
         gather([part.weights for part in estimates], by_outcome=True),
         gather([part.mean for part in estimates]),
@@ -170,4 +182,10 @@ def merge(parts: Sequence[tuple[np.ndarray, Estimate]], groups: int) -> Estimate
         last.details,
         failures,
         _all_assumptions(estimates),
+        {name: gather([part.joint[name] for part in estimates], by_outcome=True) for name in shared},
     )
+
+
+def merge_rows(parts: Sequence[tuple[np.ndarray, Estimate]], rows: int, draws: int) -> Estimate:
+    """Put estimates for sets of rows together. Each row has a group for each posterior draw."""
+    return merge([((own[:, None] * draws + np.arange(draws)).ravel(), part) for own, part in parts], rows * draws)

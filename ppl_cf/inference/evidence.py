@@ -9,6 +9,7 @@ from ppl_cf.inference.hidden_noise import is_ambiguous, undetermined
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
+from ppl_cf.language.question import show
 from ppl_cf.language.terms import COMPARISONS, Operation, Term, same, variables
 from ppl_cf.model.program import Arrays
 
@@ -32,53 +33,57 @@ class Atom(Unsolved):
         self.where = where
 
 
-def fill_gaps(problem: Problem, units: Particles) -> tuple[Particles, Arrays]:
+def fill_gaps(problem: Problem, particles: Particles) -> tuple[Particles, Arrays]:
     """The values to condition on. Where a site is observed in part, the rest takes the values listed for it."""
-    evidence = problem.evidence_of(units.group)
-    for (name, world), listed in units.chosen.items():
+    evidence = problem.evidence_of(particles.group)
+    for (name, world), listed in particles.chosen.items():
         if not world and name in problem.observed:
             seen = np.asarray(evidence.get(name, problem.sites[name].observation))
             clashes = np.abs(listed - seen) > 0  # the parts of a plate are listed together, observed or not
-            units = units.weighed(violation=by_part(problem, clashes, name in problem.per_part))
+            particles = particles.weighed(violation=by_part(problem, clashes, name in problem.per_part))
             evidence[name] = np.where(np.isnan(seen), listed, seen)
-    return units, evidence
+    return particles, evidence
 
 
-def weigh_observations(problem: Problem, units: Particles) -> Particles:
+def weigh_observations(problem: Problem, particles: Particles) -> Particles:
     """Add the factual run's scores, and rule out units that do not reproduce the observed values."""
-    run = units.runs[FACTUAL]
-    scored = units = units.weighed(run["log_weight"], run["violation"])
-    for name, observed in problem.rows_of(problem.evidence, units.group).items():
-        if ("computed", name) not in run and problem.structure.batched:
+    run = particles.runs[FACTUAL]
+    scored = particles = particles.weighed(run.log_weight, run.violation)
+    for name, observed in problem.rows_of(problem.evidence, particles.group).items():
+        if name not in run.computed and problem.structure.batched:
             continue
-        value = run.get(("computed", name), run["value", name])
+        value = run.computed.get(name, run.value[name])
         if problem.sites[name].kind == "random":  # it may be computed in one branch and drawn in another
-            value = np.where(np.isnan(value), run["value", name], value)
-        if np.abs(value - observed).max(initial=0) <= problem.tolerances.get(name, 0):
+            value = np.where(np.isnan(value), run.value[name], value)
+        if problem.structure.batched:
+            observed = run.observed[name]
+        elif name in run.observed:  # a run that does not reach the site misses the evidence too
+            observed = np.where(np.isnan(run.observed[name]), observed, run.observed[name])
+        if np.abs(value - observed).max(initial=0) <= problem.solving.tolerances.get(name, 0):
             continue
         gaps, per_part = mismatch(problem, name, value, observed), name in problem.per_part
-        if name in problem.targets:
-            was_solved = ~np.isnan(problem.rows_of(problem.targets, units.group)[name])
+        if name in problem.solving.targets:
+            was_solved = ~np.isnan(problem.rows_of(problem.solving.targets, particles.group)[name])
             plausible = scored.final_log_weight > -1e6  # a root further out than this drowns in rounding
             if (plausible & (by_part(problem, gaps * was_solved, per_part) > 0)).any():
                 raise Unsolved([name])
-        units = units.weighed(violation=by_part(problem, gaps, per_part))
+        particles = particles.weighed(violation=by_part(problem, gaps, per_part))
     for name in problem.evidence:
         if problem.sites[name].is_mixed and problem.is_continuous(name):
-            units = _prefer_atoms(problem, units, name)
-    return units
+            particles = _prefer_atoms(problem, particles, name)
+    return particles
 
 
-def _prefer_atoms(problem: Problem, units: Particles, name: str) -> Particles:
+def _prefer_atoms(problem: Problem, particles: Particles, name: str) -> Particles:
     """If a branch that computes a site can give its observed value, one that draws it has no chance."""
-    shape, rows = problem.evidence[name].shape, units.group // problem.draw_count
-    computed = units.runs[FACTUAL].get(("computed", name), np.full((len(units), *shape[1:]), np.nan))
-    known, seen = problem.atoms.get(name, np.zeros(shape, dtype=bool)), np.zeros(shape, dtype=bool)
-    alive = units.alive
+    shape, rows = problem.evidence[name].shape, particles.group // problem.draw_count
+    computed = particles.runs[FACTUAL].computed.get(name, np.full((len(particles), *shape[1:]), np.nan))
+    known, seen = problem.solving.atoms.get(name, np.zeros(shape, dtype=bool)), np.zeros(shape, dtype=bool)
+    alive = particles.alive
     np.logical_or.at(seen, rows[alive], same(computed, problem.evidence[name][rows])[alive])
     if (seen & ~known).any():
         raise Atom(name, seen)
-    return units.weighed(violation=by_part(problem, known[rows] & np.isnan(computed), name in problem.per_part))
+    return particles.weighed(violation=by_part(problem, known[rows] & np.isnan(computed), name in problem.per_part))
 
 
 def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -86,17 +91,19 @@ def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarra
     with np.errstate(invalid="ignore"):
         gap = np.abs(value - observed)
     agrees = np.isnan(observed) | same(value, observed)
-    if name in problem.tolerances:
-        agrees |= gap <= problem.tolerances[name] + 1e-6 * np.abs(observed)
+    if name in problem.solving.tolerances:
+        agrees |= gap <= problem.solving.tolerances[name] + 1e-6 * np.abs(observed)
     return np.where(agrees, 0.0, 1 + np.nan_to_num(gap, posinf=1.0))
 
 
-def weigh_events(problem: Problem, units: Particles) -> Particles:
+def weigh_events(problem: Problem, particles: Particles) -> Particles:
     """Rule out the units in which an event of the evidence fails."""
     for event in problem.events:
         per_part = any(variable.name in problem.per_part for variable in variables(event))
-        units = units.weighed(violation=by_part(problem, np.moveaxis(_distance(units, event, True), -1, 0), per_part))
-    return units
+        particles = particles.weighed(
+            violation=by_part(problem, np.moveaxis(_distance(particles, event, True), -1, 0), per_part)
+        )
+    return particles
 
 
 def by_part(problem: Problem, values: np.ndarray, per_part: bool) -> np.ndarray:
@@ -106,56 +113,62 @@ def by_part(problem: Problem, values: np.ndarray, per_part: bool) -> np.ndarray:
     return values[..., 0] if values.shape[2] == 1 else values.sum(axis=2)
 
 
-def _distance(units: Particles, term: Term, wanted: bool) -> np.ndarray:
+def _distance(particles: Particles, term: Term, wanted: bool) -> np.ndarray:
     """How far an event is from being as wanted, with the units' axis last."""
     match term:
         case Operation("not", (operand,)):
-            return _distance(units, operand, not wanted)
+            return _distance(particles, operand, not wanted)
         case Operation("and" | "or" as word, operands):
             combine = np.add if (word == "and") == wanted else np.minimum
-            return reduce(combine, (_distance(units, operand, wanted) for operand in operands))
-    holds = np.abs(np.moveaxis(units.evaluate(term), 0, -1)) > 0
+            return reduce(combine, (_distance(particles, operand, wanted) for operand in operands))
+    holds = np.abs(np.moveaxis(particles.evaluate(term), 0, -1)) > 0
     gap: np.ndarray | float = 1.0
     if isinstance(term, Operation) and term.operator in COMPARISONS:
-        left, right = (np.moveaxis(units.evaluate(operand), 0, -1) for operand in term.operands)
+        left, right = (np.moveaxis(particles.evaluate(operand), 0, -1) for operand in term.operands)
         with np.errstate(invalid="ignore"):
             gap = np.nan_to_num(np.abs(left - right), nan=1.0, posinf=1.0) + 1e-9
     return np.where(holds == wanted, 0.0, gap)
 
 
-def check_units(problem: Problem, units: Particles) -> None:
+def check_particles(problem: Problem, particles: Particles) -> None:
     """Raise if a unit that the evidence allows has an invalid value, or needs an assumption that was not made."""
-    alive = units.final_log_weight != -np.inf
-    for world, run in units.runs.items():
+    alive = particles.final_log_weight != -np.inf
+    for world, run in particles.runs.items():
         for name in problem.sites:
-            if name in problem.strict.varying.get(world, ()) and ("value", name) in run:
-                broken = np.isnan(run["value", name])
+            if name in problem.strict.varying.get(world, ()) and name in run.value:
+                broken = np.isnan(run.value[name])
                 if not problem.structure.batched:
-                    reached = run.get(("reached", name), np.zeros(len(units))) > 0
+                    reached = run.reached.get(name, np.zeros(len(particles))) > 0
                     broken &= reached.reshape(-1, *(1,) * (broken.ndim - 1))
                 if broken.any() and (alive & (by_part(problem, broken, name in problem.per_part) > 0)).any():
                     raise ModelError(
                         f"The site {name!r} is sometimes not a number, or has invalid parameters"
                         f"{' under the intervention' if world else ''}. Keep its mechanism within its domain."
                     )
-    if (unscorable := ~(units.final_log_weight < np.inf).all(axis=1)).any():
-        name = list(problem.sites)[int(units.runs[FACTUAL]["culprit"][unscorable.argmax()])]
+    if (unscorable := ~(particles.final_log_weight < np.inf).all(axis=1)).any():
+        name = list(problem.sites)[int(particles.runs[FACTUAL].culprit[unscorable.argmax()])]
         raise ModelError(
             f"The site {name!r} sometimes has invalid parameters, or no finite density. "
             "Keep its mechanism within its domain."
         )
     if not problem.trusts_noise and (
-        names := [name for name in problem.undetermined if _is_ambiguous(problem, units, name, alive)]
+        names := [name for name in problem.undetermined if _is_ambiguous(problem, particles, name, alive)]
     ):
         raise undetermined(names)
 
 
-def _is_ambiguous(problem: Problem, units: Particles, name: str, alive: np.ndarray) -> bool:
-    runs = [units.runs[world] for world in problem.strict.worlds_of(name)]
-    settings = [run["setting", name] for run in runs if ("setting", name) in run]
+def _is_ambiguous(problem: Problem, particles: Particles, name: str, alive: np.ndarray) -> bool:
+    runs = [particles.runs[world] for world in problem.strict.worlds_of(name)]
+    settings = [run.setting[name] for run in runs if name in run.setting]
     uncertain = [(setting[..., : problem.sites[name].categories or 3] > 0).sum(-1) > 1 for setting in settings]
     ambiguous = is_ambiguous(uncertain, settings)
     return bool(ambiguous.any() and (alive & (by_part(problem, ambiguous, name in problem.per_part) > 0)).any())
+
+
+def joint_values(problem: Problem, particles: Particles) -> dict[str, np.ndarray]:
+    """The variables to keep beside the target, by label."""
+    wanted = dict.fromkeys((*problem.also, *problem.variables)) if problem.also else ()
+    return {show(variable): particles.value(variable) for variable in wanted}
 
 
 def undefined_target(text: str) -> QueryError:

@@ -1,7 +1,9 @@
 """A question about a model, prepared for the methods that answer it by running the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -11,106 +13,93 @@ from ppl_cf.inference.hidden_noise import Noise, assumptions, kind_of
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.scope import FACTUAL, Scope, find_scope
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import Constant, Operation, Variable, World, all_variables
+from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, all_variables
+from ppl_cf.model.mechanism import random_mechanism
 from ppl_cf.model.program import Arrays
+from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import Structure, reach
 
+_TRIAL_CELLS = 2**22  # trial runs only choose a route, and must not cost as much as following it
 
+# Moves each particle's noise onto some of the evidence, corrects its weight, and adds the values that it has fixed.
+Stage: TypeAlias = Callable[["Problem", Particles, Arrays], Particles]
+
+
+@dataclass(frozen=True)
+class Solving:
+    """How exact evidence on deterministic sites is met."""
+
+    stages: tuple[Stage, ...] = ()
+    targets: Arrays = field(default_factory=dict)  # the evidence that the stages reproduce, by row; NaN elsewhere
+    atoms: Arrays = field(default_factory=dict)  # by row: where a value of a continuous site has a probability
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    means: Mapping[str, int] = field(default_factory=dict)  # how thorough each site's stage is
+    solved: frozenset[str] = frozenset()  # the noises that it leaves no freedom
+    choosers: tuple[str, ...] = ()  # observed sites with several ways to be met, and noise to choose among them
+    shares_noise: frozenset[str] = frozenset()  # observed sites with more than one continuous noise behind them
+    is_piecewise: bool = False
+    is_entangled: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """One question whose rows all observe the same sites.
+    """One question whose rows all observe the same sites. Each pair of a row and a posterior draw is a *group*."""
 
-    Each pair of a row and a posterior draw is a *group*, answered on its own. `also` lists variables that are wanted
-    in the draws but play no part in the answer.
-    """
+    structure: Structure
+    question: Question
+    noise: Noise
+    evidence: Arrays  # factual values, by row
+    events: tuple[Term, ...]  # the rest of the evidence
+    observed: frozenset[str]  # the sites with a value from the question, the model or the posterior draws
+    known: frozenset[str]  # those of them with no gaps
+    scored: frozenset[str]  # the sites that weigh a particle
+    strict: Scope  # what the answer depends on
+    scope: Scope  # what is run: also `also`, and what a path not yet seen might reach
+    also: tuple[Variable, ...] = ()  # wanted in the draws, though they play no part in the answer
+    solving: Solving = field(default_factory=Solving)
+    parts: int = 1  # the size of a plate whose parts are separate problems
+    per_part: frozenset[str] = frozenset()  # the sites that lie in it
+    trusts_noise: bool = False  # whether the tables have shown that no hidden noise matters
 
-    def __init__(self, structure: Structure, question: Question, noise: Noise, also: tuple[Variable, ...] = ()) -> None:
-        self.structure, self.sites, self.question, self.noise = structure, structure.sites, question, noise
-        self.order = {name: at for at, name in enumerate(self.sites)}
-        self.draw_count = structure.draw_count
-        self.groups = question.rows * self.draw_count
+    @property
+    def sites(self) -> dict[str, Site]:
+        return self.structure.sites
 
-        # Set by the steps that prepare a problem further.
-        self.solve: Callable[[Particles], tuple[Particles, Arrays]] | None = None
-        self.targets: Arrays = {}  # the evidence that `solve` reproduces, by row; NaN elsewhere
-        self.atoms: Arrays = {}  # by row: where a value of a site that is only sometimes drawn has a probability
-        self.solved: set[str] = set()
-        self.is_piecewise = False
-        self.choosers: list[str] = []  # observed sites with several ways to be met, and noise to choose among them
-        self.shares_noise: set[str] = set()  # observed sites with more than one continuous noise behind them
-        self.tolerances: dict[str, float] = {}
-        self.parts = 1
-        self.per_part: set[str] = set()
-        self.trusts_noise = False
+    @property
+    def draw_count(self) -> int:
+        return self.structure.draw_count
 
-        self.evidence = {variable.name: rows for variable, rows in question.observed.items() if not variable.world}
-        elsewhere = [
-            (variable, Constant(float(rows.flat[0]))) for variable, rows in question.observed.items() if variable.world
-        ]
-        self.events = (*question.events, *(Operation("==", pair) for pair in elsewhere))
-        for name, site in self.sites.items():
-            if site.observation is not None and (site.kind == "deterministic" or site.is_mixed):
-                self.evidence[name] = np.broadcast_to(site.observation, (question.rows, *site.shape))
+    @property
+    def groups(self) -> int:
+        return self.question.rows * self.draw_count
 
-        seen = {
-            name: site.observation for name, site in self.sites.items() if site.observation is not None
-        } | self.evidence
-        self._check_events_are_whole(seen)
-        self.observed = seen.keys() | structure.draws.keys()
-        self.known = {name for name, value in seen.items() if not np.isnan(value).any()} | structure.draws.keys()
-        self.scored = self._scored_sites()
-        self.event_variables = [variable for event in self.events for variable in all_variables(event)]
-        self.variables = [*self.event_variables, *all_variables(question.target)]
-        self.strict = self._scope(self.variables, cautious=False)
-        self.also = also if not self._unsayable(self._scope([*self.variables, *also], cautious=False)) else ()
-        self.scope = self._scope([*self.variables, *self.also], cautious=structure.opaque)
-        self.worlds = [world for world in self.scope.needed if world]
-        self._check_noise_can_be_carried()
+    @property
+    def worlds(self) -> list[World]:
+        """Those other than the factual one, each after those that its action reads."""
+        return [world for world in self.scope.needed if world]
 
-    def _check_events_are_whole(self, seen: Arrays) -> None:
-        for name, values in seen.items():
-            if event_dim := self.sites[name].event_dim:
-                gaps, axes = np.isnan(values), tuple(range(-event_dim, 0))
-                if (gaps.any(axes) & ~gaps.all(axes)).any():
-                    raise ModelError(
-                        f"The evidence on {name!r} leaves out part of a joint draw. Give all of it, or make the part "
-                        f"that was seen a site of its own, as in pyro.deterministic('first', value[..., 0])."
-                    )
+    @cached_property
+    def order(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.sites)}
 
-    def _scored_sites(self) -> set[str]:
-        """The sites that weigh a unit. With posterior draws, those that a draw settles would weigh all alike."""
-        scored = self.observed | {name for name, site in self.sites.items() if site.kind == "factor"}
-        if not self.structure.draws:
-            return scored
-        children = self.structure.children()
-        free = [name for name, site in self.sites.items() if site.kind == "random" and name not in self.known]
-        return self.evidence.keys() | (scored & reach(free, lambda name: () if name in self.known else children[name]))
+    @cached_property
+    def event_variables(self) -> list[Variable]:
+        return [variable for event in self.events for variable in all_variables(event)]
 
-    def _scope(self, variables: list[Variable], cautious: bool) -> Scope:
-        return find_scope(self.structure, variables, self.scored, self.observed, cautious)
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.event_variables, *all_variables(self.question.target)]
 
-    def _carried(self, scope: Scope) -> list[str]:
-        """The sites whose hidden noise has to pass from one world to another."""
-        hidden = (name for name, site in self.sites.items() if site.kind == "random" and site.parents)
-        return [name for name in hidden if len(scope.worlds_of(name)) > 1 and self.structure.causes(name)]
-
-    def _unsayable(self, scope: Scope) -> list[str]:
-        return [name for name in self._carried(scope) if self.kind(name) is None or not self.has_noise(name)]
-
-    def _check_noise_can_be_carried(self) -> None:
-        for name in self._carried(self.strict):
-            if not self.has_noise(name):
-                raise ModelError(
-                    f"The distribution at {name!r} has no quantile function, so its noise cannot be carried into "
-                    "another world. Write the site as a function of its parents and a noise site."
-                )
-            if self.kind(name) == "gumbel" and not self.sites[name].categories:
-                raise ModelError(
-                    f"Gumbel-max noise needs a finite list of values, which {name!r} lacks. Use 'monotone' for it."
-                )
+    def solve(self, particles: Particles) -> tuple[Particles, Arrays]:
+        """The particles moved onto the exact evidence, and the values of the sites that were solved for."""
+        solved: Arrays = {}
+        for stage in self.solving.stages:
+            particles = stage(self, particles, solved)
+        return particles, solved
 
     def has_noise(self, name: str) -> bool:
         """Whether the site can be written as a function of normal noise; otherwise it can only be drawn."""
-        return bool(self.sites[name].categories) or self.sites[name].has_quantiles or name in self.choosers
+        return _has_noise(self.sites[name]) or name in self.solving.choosers
 
     def is_continuous(self, name: str) -> bool:
         return self.sites[name].kind == "random" and not self.sites[name].discrete
@@ -123,34 +112,42 @@ class Problem:
 
     def kind(self, name: str) -> str | None:
         """How the site's noise makes its value. None if nobody has said."""
-        site = self.sites[name]
-        return kind_of(self.noise, name) if site.discrete and site.parents else "monotone"
+        return _kind(self.sites[name], self.noise)
 
     def noise_key(self, name: str, world: World) -> tuple[str, World]:
         """Independent noise is drawn anew in each world; any other is shared."""
         return name, world if self.kind(name) in (None, "independent") else FACTUAL
 
     def noise_shape(self, name: str) -> tuple[int, ...]:
-        site = self.sites[name]
-        if not site.categories:
-            return site.shape
-        return (*site.batch_shape, site.categories) if self.kind(name) == "gumbel" else site.batch_shape
+        return random_mechanism(self.sites[name], self.kind(name)).noise_shape(self.sites[name])
+
+    def noise_keys(self) -> list[tuple[str, World]]:
+        """All the noise that the runs may read."""
+        random = (name for name, site in self.sites.items() if site.kind == "random")
+        keys = dict.fromkeys(self.noise_key(name, world) for name in random for world in self.scope.worlds_of(name))
+        return [*keys, *((name, FACTUAL) for name in self.solving.choosers)]
 
     def free_noise(self) -> list[tuple[str, World]]:
         """The noise that the evidence leaves open and that the answer may depend on."""
         keys: dict[tuple[str, World], None] = {}
         for name, site in self.sites.items():
-            settled = name in self.known or name in self.solved
+            settled = name in self.known or name in self.solving.solved
             for world in self.scope.worlds_of(name) if site.kind == "random" else ():
                 # A discrete value narrows its noise down without fixing it.
                 if not settled or (world and site.discrete):
                     keys[self.noise_key(name, world)] = None
-        return [*keys, *((name, FACTUAL) for name in self.choosers)]
+        return [*keys, *((name, FACTUAL) for name in self.solving.choosers)]
 
     def drawn_sites(self) -> list[str]:
         """The free factual sites that can only be drawn."""
         names = (name for name, _ in self.free_noise() if name in self.scope.needed[FACTUAL])
         return [name for name in names if not self.has_noise(name)]
+
+    @cached_property
+    def shared_noise(self) -> set[str]:
+        """The sites whose factual noise is used again in another world."""
+        rerun = (name for world in self.worlds for name in self.scope.varying[world])
+        return {name for name in rerun if self.sites[name].parents and self.kind(name) in ("monotone", "gumbel")}
 
     @cached_property
     def hidden(self) -> dict[str, list[World]]:
@@ -164,7 +161,7 @@ class Problem:
         return [name for name in self.hidden if self.kind(name) is None and len(self.strict.worlds_of(name)) > 1]
 
     def assumptions(self) -> tuple[str, ...]:
-        return assumptions(self.noise, (self.sites[name] for name in self._carried(self.strict)))
+        return assumptions(self.noise, _carried(self.structure, self.strict))
 
     def evidence_of(self, groups: np.ndarray) -> Arrays:
         """The observed values, and the sites that the posterior draws fix, for each of some groups."""
@@ -181,20 +178,97 @@ class Problem:
             rows = slice(groups[0], groups[-1] + 1)  # a view of a long table, in place of a copy
         return {name: values[rows] for name, values in by_row.items()}
 
-    def trial_units(self, rng: np.random.Generator, count: int) -> Particles:
+    def trial_particles(self, rng: np.random.Generator, count: int) -> Particles:
         """Particles from the prior, in random groups: fewer than `count` if they are slow or large."""
-        count = min(count if self.structure.batched else count // 4, max(2**22 // self.cells(), 4))
-        keys = [
-            self.noise_key(name, world)
-            for name, site in self.sites.items()
-            if site.kind == "random"
-            for world in self.scope.worlds_of(name)
-        ]
-        keys += [(name, FACTUAL) for name in self.choosers]
-        noise = {key: rng.standard_normal((count, *self.noise_shape(key[0]))) for key in keys}
+        count = min(count if self.structure.batched else count // 4, max(_TRIAL_CELLS // self.cells, 4))
+        noise = {key: rng.standard_normal((count, *self.noise_shape(key[0]))) for key in self.noise_keys()}
         return Particles(rng.integers(self.groups, size=count), noise, log_weight=np.zeros((count, self.parts)))
 
+    @cached_property
     def cells(self) -> int:
-        """Roughly how many numbers are kept for one unit."""
+        """Roughly how many numbers are kept for one particle: a value, a noise and an input for each site."""
         sizes = (int(np.prod(self.sites[name].shape)) for names in self.scope.varying.values() for name in names)
         return 3 * sum(sizes) + 8
+
+
+def pose(structure: Structure, question: Question, noise: Noise, also: Sequence[Variable] = ()) -> Problem:
+    """Work out what a question needs of the model. Those of `also` that would need an assumption are dropped."""
+    sites, draws = structure.sites, structure.draws
+    evidence = {variable.name: rows for variable, rows in question.observed.items() if not variable.world}
+    for name, site in sites.items():
+        if site.observation is not None and (site.kind == "deterministic" or site.is_mixed):
+            evidence[name] = np.broadcast_to(site.observation, (question.rows, *site.shape))
+    events = question.events + tuple(
+        Operation("==", (variable, Constant(float(rows.flat[0]))))
+        for variable, rows in question.observed.items()
+        if variable.world
+    )
+    seen = {name: site.observation for name, site in sites.items() if site.observation is not None} | evidence
+    _check_joint_draws_are_whole(sites, seen)
+    observed = frozenset([*seen, *draws])
+    known = frozenset([*(name for name, value in seen.items() if not np.isnan(value).any()), *draws])
+    scored = _scored_sites(structure, evidence, observed, known)
+
+    def scope_of(variables: list[Variable], cautious: bool = False) -> Scope:
+        return find_scope(structure, variables, scored, observed, cautious)
+
+    variables = [variable for term in (*events, question.target) for variable in all_variables(term)]
+    strict = scope_of(variables)
+    _check_noise_can_be_carried(structure, strict, noise)
+    if also and any(
+        _kind(site, noise) is None or not _has_noise(site)
+        for site in _carried(structure, scope_of([*variables, *also]))
+    ):
+        also = ()
+    scope = scope_of([*variables, *also], structure.opaque) if also or structure.opaque else strict
+    return Problem(structure, question, noise, evidence, events, observed, known, scored, strict, scope, tuple(also))
+
+
+def _has_noise(site: Site) -> bool:
+    return bool(site.categories) or site.has_quantiles
+
+
+def _kind(site: Site, noise: Noise) -> str | None:
+    return kind_of(noise, site.name) if site.discrete and site.parents else "monotone"
+
+
+def _carried(structure: Structure, scope: Scope) -> list[Site]:
+    """The sites whose hidden noise has to pass from one world to another."""
+    hidden = (site for site in structure.sites.values() if site.kind == "random" and site.parents)
+    return [site for site in hidden if len(scope.worlds_of(site.name)) > 1 and structure.causes(site.name)]
+
+
+def _scored_sites(
+    structure: Structure, evidence: Collection[str], observed: frozenset[str], known: frozenset[str]
+) -> frozenset[str]:
+    """With posterior draws, the sites that a draw settles would weigh all particles alike, and are left out."""
+    scored = observed | {name for name, site in structure.sites.items() if site.kind == "factor"}
+    if not structure.draws:
+        return scored
+    children = structure.children()
+    free = [name for name, site in structure.sites.items() if site.kind == "random" and name not in known]
+    return frozenset(evidence) | (scored & reach(free, lambda name: () if name in known else children[name]))
+
+
+def _check_joint_draws_are_whole(sites: Mapping[str, Site], seen: Arrays) -> None:
+    for name, values in seen.items():
+        if event_dim := sites[name].event_dim:
+            gaps, axes = np.isnan(values), tuple(range(-event_dim, 0))
+            if (gaps.any(axes) & ~gaps.all(axes)).any():
+                raise ModelError(
+                    f"The evidence on {name!r} leaves out part of a joint draw. Give all of it, or make the part "
+                    f"that was seen a site of its own, as in pyro.deterministic('first', value[..., 0])."
+                )
+
+
+def _check_noise_can_be_carried(structure: Structure, scope: Scope, noise: Noise) -> None:
+    for site in _carried(structure, scope):
+        if not _has_noise(site):
+            raise ModelError(
+                f"The distribution at {site.name!r} has no quantile function, so its noise cannot be carried into "
+                "another world. Write the site as a function of its parents and a noise site."
+            )
+        if _kind(site, noise) == "gumbel" and not site.categories:
+            raise ModelError(
+                f"Gumbel-max noise needs a finite list of values, which {site.name!r} lacks. Use 'monotone' for it."
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ppl_cf.language.terms import Variable, World
+from ppl_cf.language.terms import Variable, World, sets_in_part
 from ppl_cf.model.structure import Structure, reach
 
 FACTUAL: World = ()
@@ -15,6 +15,7 @@ class Scope:
 
     needed: dict[World, set[str]]
     varying: dict[World, set[str]]
+    set_in_part: dict[World, set[str]]  # intervened sites that still need their mechanism
 
     def worlds_of(self, name: str) -> list[World]:
         """The worlds in which a site's mechanism has to be run."""
@@ -36,9 +37,10 @@ def find_scope(
         asked.setdefault(variable.world, set()).add(variable.name)
 
     needed, varying = {FACTUAL: asked.pop(FACTUAL)}, {FACTUAL: set[str]()}
+    set_in_part = {world: {name for name, term in world if sets_in_part(term)} for world in asked}
     for world, names in asked.items():
-        forced = dict(world).keys()
-        seeds = {child for name in forced for child in children[name]}
+        forced = dict(world).keys() - set_in_part[world]
+        seeds = {child for name, _ in world for child in children[name]}
         if cautious:
             names = set(sites)
             seeds |= {name for name, site in sites.items() if site.controls and _can_be_rerun(structure, name)}
@@ -48,7 +50,7 @@ def find_scope(
         # The rest is replayed from the factual world, which also shows the noise of what was observed.
         needed[FACTUAL] |= {name for name in needed[world] if name not in varying[world] or name in fixed}
     needed[FACTUAL] = varying[FACTUAL] = set(sites) if cautious else reach(needed[FACTUAL], parents.__getitem__)
-    return Scope(needed, varying)
+    return Scope(needed, varying, set_in_part)
 
 
 def _can_be_rerun(structure: Structure, name: str) -> bool:

@@ -1,77 +1,64 @@
 """Pearl's three steps, in Pyro's own words. Start reading here.
 
-A *unit* is one setting of the exogenous noise: one way that things might have been.
+A *particle* is one setting of the exogenous noise: one way that things might have been.
 
-1. Abduction: `pyro.condition` the model on the evidence, and weigh each unit by how well it fits.
+1. Abduction: `pyro.condition` the model on the evidence, and weigh each particle by how well it fits.
 2. Action: `pyro.do` replaces the mechanisms that the question sets.
-3. Prediction: replay each unit's noise through the changed model.
+3. Prediction: `poutine.replay` takes each particle through the changed model.
 
-`enumerate_units` takes every possible unit through these steps, which is exact. The approximate methods choose their
-units differently, and use the same `abduct` and `predict`. `run_world` calls the small functions below for a whole
-batch of units at once.
+The methods that run the model differ only in how they choose their particles. `run_world` calls the small functions
+below for a whole batch of them at once, with a handler, `mechanisms`, that computes each random site from its noise.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-
-import numpy as np
 import pyro
 from pyro import poutine
 
-from ppl_cf.inference.evidence import fill_gaps, weigh_events, weigh_observations
-from ppl_cf.inference.exact.settings import every_response, every_setting
-from ppl_cf.inference.mechanisms import ForgetObservations, as_trace, run_world
-from ppl_cf.inference.particles import Particles
+from ppl_cf.inference.evidence import fill_gaps, weigh_observations
+from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.running.handlers import Action, ForgetObservations, Inputs, Mechanisms, as_trace
+from ppl_cf.inference.running.worlds import action_values, run_world
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.worlds import action_values, cast_action, exogenous_values
 from ppl_cf.language.terms import World
-from ppl_cf.model.program import Arrays, Tensors
-from ppl_cf.model.statements import Intercept
+from ppl_cf.model.program import Arrays
 
 
-def enumerate_units(problem: Problem) -> Iterator[Particles]:
-    """The joint posterior of the noise, in batches, with each unit's fate in every world of the question."""
-    for units in every_setting(problem):
-        # A site such as Bernoulli(p[x]) hides its noise, so its responses are listed as each world calls for them.
-        units = every_response(problem, units, FACTUAL, partial(abduct, problem)).possible()
-        if len(units):
-            for world in problem.worlds:
-                units = every_response(problem, units, world, partial(predict, problem, world=world))
-            yield weigh_events(problem, units).possible()
-
-
-def abduct(problem: Problem, units: Particles) -> Particles:
-    """Step 1: weigh each unit by the probability of its noise and of the evidence."""
+def abduct(problem: Problem, particles: Particles) -> Particles:
+    """Step 1: weigh each particle by the probability of its noise and of the evidence."""
     # No setting of continuous noise hits an observed value by chance: that noise is solved for.
-    units, solved = problem.solve(units) if problem.solve else (units, {})
-    units, evidence = fill_gaps(problem, units)
-    factual = run_conditioned(problem, units, evidence | solved)
-    return weigh_observations(problem, replace(units, runs={FACTUAL: factual}))
+    particles, solved = problem.solve(particles)
+    particles, evidence = fill_gaps(problem, particles)
+    factual = run_conditioned(problem, particles, evidence | solved)
+    return weigh_observations(problem, particles.with_run(FACTUAL, factual))
 
 
-def run_conditioned(problem: Problem, units: Particles, evidence: Arrays) -> Arrays:
-    """Run the factual world for each unit."""
+def run_conditioned(problem: Problem, particles: Particles, evidence: Arrays) -> Run:
+    """Run the factual world for each particle."""
 
-    def factual_world(mechanisms: Intercept, replayed: Tensors, evidence: Tensors) -> None:
-        model = poutine.replay(problem.structure.program, trace=as_trace(replayed))
+    def factual_world(mechanisms: Mechanisms, inputs: Inputs) -> None:
+        model = poutine.replay(problem.structure.program, trace=as_trace(inputs.replayed))
         with mechanisms:
-            pyro.condition(model, data=evidence)()
+            pyro.condition(model, data=inputs.evidence)()
 
-    replayed = exogenous_values(problem, units, FACTUAL)
-    return run_world(problem, units, FACTUAL, factual_world, replayed=replayed, evidence=evidence)
+    return run_world(problem, particles, FACTUAL, factual_world, evidence=evidence)
 
 
-def predict(problem: Problem, units: Particles, world: World) -> Particles:
-    """Steps 2 and 3: run each unit again, with the same noise, in a world where some sites are set."""
+def predict(problem: Problem, particles: Particles, world: World, action: Arrays | None = None) -> Particles:
+    """Steps 2 and 3: run each particle again, with the same noise, in a world where some sites are set.
 
-    def other_world(mechanisms: Intercept, replayed: Tensors, action: Tensors) -> None:
-        model = poutine.replay(ForgetObservations()(problem.structure.program), trace=as_trace(replayed))
-        pyro.do(mechanisms(model), data=dict(action))()
+    `action` holds a value for each particle, with NaN to leave a site alone. By default it is what the world says.
+    """
 
-    action = action_values(problem, units, world)
-    replayed = exogenous_values(problem, units, world)
-    run = run_world(problem, units, world, other_world, replayed=replayed, action=cast_action(problem, action))
-    run |= {("value", name): np.asarray(values) for name, values in action.items()}
-    return replace(units, runs=units.runs | {world: run})
+    def other_world(mechanisms: Mechanisms, inputs: Inputs) -> None:
+        model = poutine.replay(ForgetObservations()(problem.structure.program), trace=as_trace(inputs.replayed))
+        pyro.do(mechanisms(model), data=Action(inputs, mechanisms))()
+
+    action = action_values(problem, particles, world) if action is None else action
+    return particles.with_run(world, run_world(problem, particles, world, other_world, action=action))
+
+
+def predict_all(problem: Problem, particles: Particles) -> Particles:
+    """Take abducted particles through every world of the question."""
+    for world in problem.worlds:
+        particles = predict(problem, particles, world)
+    return particles

@@ -183,6 +183,8 @@ def show(term: Term) -> str:
     if isinstance(term, Variable):
         action = ", ".join(f"{quote(name)}={show(value)}" for name, value in term.world)
         return f"{quote(term.name)}({action})" if action else term.name
+    if not isinstance(term, Operation):
+        return "..."
     parts = [f"({show(part)})" if isinstance(part, Operation) else show(part) for part in term.operands]
     if len(parts) == 1:
         return f"-{parts[0]}" if term.operator == "neg" else f"not {parts[0]}"

@@ -33,7 +33,12 @@ class Operation:
     in_float64: bool = False  # whether no float32 rounding has touched the operands
 
 
-Term = Constant | Variable | Operation
+@dataclass(frozen=True, slots=True)
+class Supplied:
+    """In a world: a value that is supplied later, for each particle. It may leave the site to its mechanism."""
+
+
+Term = Constant | Variable | Operation | Supplied
 # Interventions, sorted by name. Each value is a term in its own right: a bare name in it is factual.
 World = tuple[tuple[str, Term], ...]
 
@@ -111,7 +116,13 @@ def evaluate(term: Term, value_of: Callable[[Variable], np.ndarray]) -> np.ndarr
         return np.asarray(term.value, dtype=float)
     if isinstance(term, Variable):
         return np.asarray(value_of(term), dtype=float)
+    assert isinstance(term, Operation)
     return apply(term, *(evaluate(operand, value_of) for operand in term.operands))
+
+
+def sets_in_part(term: Term) -> bool:
+    """Whether an action with this value may leave some elements or particles to the site's mechanism."""
+    return isinstance(term, Supplied)
 
 
 def is_event(term: Term) -> bool:

@@ -11,8 +11,7 @@ from torch.func import debug_unwrap
 
 from ppl_cf.errors import Error
 from ppl_cf.model.colouring import Design, design
-from ppl_cf.model.density import log_density
-from ppl_cf.model.distributions.finite import probabilities
+from ppl_cf.model.mechanism import mechanism_of
 from ppl_cf.model.program import Arrays, Tensors, run_as_batch, run_one_by_one
 from ppl_cf.model.reader import Reader, Site
 from ppl_cf.model.statements import Intercept, Statement
@@ -231,13 +230,11 @@ class _Tabulation:
         self.store(names, plan, results, before | handed)
 
     def record(self, site: Site, statement: Statement, record: Tensors) -> None:
-        name = site.name
-        if statement.kind == "factor":
-            record[name] = statement.log_factor.sum()
-        elif _is_weight(site):
-            record[name] = log_density(statement, site).sum()
-        elif statement.kind == "random":
-            record[name] = probabilities(statement.fn, site.categories)
+        name, mechanism = site.name, mechanism_of(site, statement)
+        if _is_weight(site):
+            record[name] = mechanism.log_prob().sum()
+        elif mechanism.table is not None:
+            record[name] = mechanism.table
         elif site.kind == "random" or statement.computed.shape:
             raise _Untabulable(f"{name!r} changes its kind or shape between runs")
         else:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ppl_cf.errors import ConvergenceError, ModelError, QueryError, TooLargeError
-from ppl_cf.inference.methods import EXACT, Request
+from ppl_cf.inference.methods import EXACT
+from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import variables
 from ppl_cf.progress import progress

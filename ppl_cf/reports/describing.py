@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from ppl_cf.errors import TooLargeError
-from ppl_cf.inference.exact.enumeration import check_enumerable
-from ppl_cf.inference.exact.settings import log2_settings
-from ppl_cf.inference.exact.twin import compiled, with_measurements_observed
-from ppl_cf.inference.exact.twin_network import NoTables
-from ppl_cf.inference.preparation import prepare
-from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.engine import first_plan
+from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, World, variables
-from ppl_cf.model.structure import Structure, reach
+from ppl_cf.model.structure import reach
 from ppl_cf.results.plan import QueryPlan
 from ppl_cf.session import Session
 
@@ -99,27 +93,6 @@ def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph
 
 
 def plan(session: Session, question: Question) -> QueryPlan:
-    def by_twin(structure: Structure, asked: Question) -> QueryPlan:
-        twin = compiled(structure, asked, session.noise, patient=False)
-        summary = (
-            f"{twin.node_count:,} nodes, {twin.plan.variables:,} of them summed out in {len(twin.plan.steps):,} steps"
-        )
-        return QueryPlan(question.text, "twin", twin.plan.largest, twin.plan.cost, summary)
-
-    def work() -> QueryPlan:
-        try:
-            return by_twin(session.structure, question)
-        except NoTables as reason:
-            why, row = f"no twin network, because {reason}", question.take(slice(1))
-        problem = prepare(Problem(session.structure, row, session.noise))
-        try:
-            check_enumerable(problem)
-        except TooLargeError:
-            with suppress(NoTables):
-                if conditioned := with_measurements_observed(session.structure, row):
-                    return by_twin(*conditioned)
-            raise
-        settings = 2 ** log2_settings(problem)
-        return QueryPlan(question.text, "enumerate", settings, settings, why)
-
-    return session.run(work)
+    request = Request(session.noise, "twin", None, seed=0)
+    method, found = session.run(lambda: first_plan(session.structure, question, request))
+    return QueryPlan(question.text, method.name, found.largest, found.cost, found.summary)

@@ -7,8 +7,8 @@ import pandas as pd
 
 from ppl_cf.errors import ModelError, QueryError, TooLargeError
 from ppl_cf.inference.exact.settings import log2_settings, unlisted_noise
-from ppl_cf.inference.methods import Request
-from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.problem import pose
+from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question, show
 from ppl_cf.language.terms import Constant, Variable
 from ppl_cf.reports.describing import causes_in_order
@@ -24,7 +24,7 @@ def explain(session: Session, question: Question, request: Request) -> Explanati
     if question.index is not None:
         raise QueryError("explain takes one row of evidence. Pass a dict, or one row of the table.")
     answer, sites = session.answer(question, request), session.structure.sites
-    problem = session.run(lambda: Problem(session.structure, question, request.noise))
+    problem = session.run(lambda: pose(session.structure, question, request.noise))
     needed = problem.strict.needed[()] - session.structure.draws.keys()
     names = [
         name
@@ -66,7 +66,7 @@ def explain(session: Session, question: Question, request: Request) -> Explanati
     listable = listable and not unlisted_noise(problem) and log2_settings(problem) <= _MAX_LOG2_UNITS
     units = (
         _unit_table(
-            session, answer, replace(request, method="enumerate", avoid_twin=True, also=tuple(map(Variable, names)))
+            session, answer, replace(request, method="enumerate", needs_also=True, also=tuple(map(Variable, names)))
         )
         if listable
         else None

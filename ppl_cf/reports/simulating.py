@@ -1,21 +1,17 @@
 """Draw units from a model, into a table."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import pyro
 import torch
 
 from ppl_cf.errors import ModelError, QueryError, TooLargeError, listing
-from ppl_cf.inference.mechanisms import UnreadPath
-from ppl_cf.inference.worlds import fit_shape
+from ppl_cf.inference.running.handlers import UnreadPath
+from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.language.terms import Constant, World
-from ppl_cf.model.distributions import finite
-from ppl_cf.model.distributions.quantiles import quantiles
+from ppl_cf.model.mechanism import mechanism_of
 from ppl_cf.model.program import Arrays, Tensors, blame_model, for_every_unit
-from ppl_cf.model.reader import Site
-from ppl_cf.model.statements import Intercept, Statement, has_valid_parameters
+from ppl_cf.model.statements import Intercept, Statement
 from ppl_cf.model.structure import reach
 from ppl_cf.session import Session
 
@@ -50,15 +46,17 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
                 raise UnreadPath(values)
             if statement.kind == "factor":
                 return site.example
-            if site.name in action:
-                value = action[site.name]
-            elif site.name in fixed:
-                value = fixed[site.name].to(site.example.dtype)
-            else:
-                value = statement.computed if statement.kind == "deterministic" else _draw(site, statement.fn)
-            valid = has_valid_parameters(statement.fn).all() | (statement.kind != "random" or site.name in action)
-            values[site.name] = torch.where(valid, value.double(), torch.inf)
-            return for_every_unit(value)
+            if site.name in fixed:
+                value = fixed[site.name]
+            else:  # through normal noise: many of torch's own samplers cannot be batched
+                mechanism = mechanism_of(site, statement)
+                value = mechanism.forward(torch.randn(mechanism.noise_shape(site), dtype=torch.float64))
+            is_broken = value.isnan() & (statement.kind == "random")
+            values[site.name] = (
+                action[site.name].double() if site.name in action else torch.where(is_broken, torch.inf, value)
+            )
+            like = statement.computed if statement.kind == "deterministic" else site.example
+            return for_every_unit(torch.where(is_broken, 0.0, value).to(like.dtype))
 
         pyro.do(
             Intercept(draw)(structure.program), data={name: for_every_unit(value) for name, value in action.items()}
@@ -83,19 +81,6 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
             label = f"{name}[{', '.join(map(str, element))}]" if element else name
             columns[label] = _column(values[:, *element], session.states.get(name, []))
     return pd.DataFrame(columns)
-
-
-def _draw(site: Site, fn: Any) -> torch.Tensor:
-    """Through normal noise where possible: many of torch's own samplers cannot be batched."""
-    if site.categories:
-        edges = finite.edges(finite.probabilities(fn, site.categories))
-        value = finite.monotone_choice(edges, torch.randn(site.batch_shape))
-        value = value[..., None] == torch.arange(site.categories) if site.event_dim else value
-    elif law := quantiles(fn):
-        value = law.value(torch.randn(site.shape, dtype=torch.float64))
-    else:
-        value = fn.expand(site.batch_shape).sample()
-    return value.to(site.example.dtype)
 
 
 def _column(values: np.ndarray, states: list[str]) -> np.ndarray | pd.Categorical:

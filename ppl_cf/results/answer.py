@@ -14,6 +14,7 @@ import pandas as pd
 from ppl_cf.errors import ConvergenceError, Error, QueryError, UndeterminedError, check_prob
 from ppl_cf.inference.convergence import ess, pareto_k, rhat
 from ppl_cf.inference.estimate import Estimate, quantiles, spread_and_error
+from ppl_cf.inference.methods import EXACT
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import is_event, merge_same
 from ppl_cf.results.export import answer_to_arviz
@@ -75,7 +76,7 @@ class Answer(Report):
     @property
     def is_exact(self) -> bool:
         """Whether no noise was sampled."""
-        return self.method in ("twin", "enumerate")
+        return self.method in EXACT
 
     @property
     def has_distribution(self) -> bool:

@@ -47,7 +47,7 @@ class _NeedsLogs(Exception):
     pass
 
 
-class Plan:
+class Elimination:
     """How to compute the joint probability of `output` and the evidence.
 
     Variables in `hard` are observed in every row and are sliced out. Those in `soft` get a likelihood for each row.

@@ -1,31 +1,55 @@
-"""Plan an enumeration, and collect its units into an estimate."""
+"""Exact answers by running every setting of the noise."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from tqdm import tqdm
 
-from ppl_cf.errors import ModelError, TooLargeError, listing
+from ppl_cf.errors import Error, ModelError, TooLargeError, listing
 from ppl_cf.inference.estimate import Estimate
-from ppl_cf.inference.evidence import check_units
-from ppl_cf.inference.exact.settings import MAX_UNITS, log2_settings, unlisted_noise
+from ppl_cf.inference.evidence import check_particles, joint_values, weigh_events
+from ppl_cf.inference.exact.settings import MAX_UNITS, every_response, every_setting, log2_settings, unlisted_noise
+from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.sampling.noise_space import joint_values
-from ppl_cf.inference.steps import enumerate_units
+from ppl_cf.inference.scope import FACTUAL
+from ppl_cf.inference.steps import abduct, predict
+from ppl_cf.inference.task import Plan, Task
 
 _MAX_CELLS = 2**31
+_AUTO_PATIENCE = 1 / 8  # of the limits: beyond that, sampling is much the quicker
 
 
-def check_enumerable(problem: Problem, patience: float = 1.0) -> None:
-    """Raise unless the noise can be listed, within a share of the limits."""
+def plan(task: Task) -> Plan | Error:
+    problem = task.problem
+    if obstacle := _obstacle(problem, _AUTO_PATIENCE if task.request.method == "auto" else 1):
+        return obstacle
+    settings = 2 ** log2_settings(problem)
+    return Plan(lambda _, bar: _collect(problem, bar), f"{settings:,.0f} settings of the noise", settings, settings)
+
+
+def enumerate_particles(problem: Problem) -> Iterator[Particles]:
+    """The joint posterior of the noise, in batches, with each particle's fate in every world of the question."""
+    for particles in every_setting(problem):
+        # A site such as Bernoulli(p[x]) hides its noise, so its responses are listed as each world calls for them.
+        particles = every_response(problem, particles, FACTUAL, partial(abduct, problem)).possible()
+        if len(particles):
+            for world in problem.worlds:
+                particles = every_response(problem, particles, world, partial(predict, problem, world=world))
+            yield weigh_events(problem, particles).possible()
+
+
+def _obstacle(problem: Problem, patience: float) -> Error | None:
+    """Why the noise cannot be listed, within a share of the limits."""
     if names := unlisted_noise(problem):
-        raise ModelError(
+        return ModelError(
             f"The evidence leaves {listing(names)} open, with no finite list of values, so there is no exact answer. "
             "Use method='auto' to sample."
         )
     structure, bits = problem.structure, log2_settings(problem)
-    limit = patience * (min(MAX_UNITS, _MAX_CELLS / problem.cells()) if structure.batched else 4 * structure.slow_runs)
+    limit = patience * (min(MAX_UNITS, _MAX_CELLS / problem.cells) if structure.batched else 4 * structure.slow_runs)
     # Sampling would take a thousand runs for each group, so a short list is always the better way.
     if (
         bits > 6
@@ -35,20 +59,21 @@ def check_enumerable(problem: Problem, patience: float = 1.0) -> None:
         size = f"{2**bits:,.0f}" if bits < 40 else f"2^{bits:.0f}"
         each = f" for each of {problem.groups:,} rows and draws" if problem.groups > 1 else ""
         slow = "" if structure.batched else " for a model that has to run one unit at a time"
-        raise TooLargeError(
+        return TooLargeError(
             f"Enumeration needs up to {size} settings of the noise{each}; the limit is {limit:,.0f}{slow}. Use "
             "method='auto'."
         )
+    return None
 
 
-def enumerate_exactly(problem: Problem, bar: tqdm) -> Estimate:
+def _collect(problem: Problem, bar: tqdm) -> Estimate:
     """The exact distribution of the target in each group."""
     batches = []
-    for units in enumerate_units(problem):
-        check_units(problem, units)
-        target = units.evaluate(problem.question.target)
-        batches.append((units.group, units.final_log_weight, target, joint_values(problem, units)))
-        bar.update(len(units))
+    for particles in enumerate_particles(problem):
+        check_particles(problem, particles)
+        target = particles.evaluate(problem.question.target)
+        batches.append((particles.group, particles.final_log_weight, target, joint_values(problem, particles)))
+        bar.update(len(particles))
     if not batches:
         batches = [(np.zeros(0, dtype=int), np.zeros((0, problem.parts)), np.zeros((0, problem.parts)), {})]
 
@@ -56,7 +81,12 @@ def enumerate_exactly(problem: Problem, bar: tqdm) -> Estimate:
     if np.array_equal(group, np.arange(problem.groups)) and not batches[0][3]:  # the evidence fixes all the noise
         log_evidence = np.concatenate([batch[1] for batch in batches]).sum(axis=1)
         estimate = Estimate.certain("enumerate", np.concatenate([batch[2] for batch in batches]))
-        return replace(estimate, per_group={"log_evidence": log_evidence}, details={"settings": 1})
+        return replace(
+            estimate,
+            per_group={"log_evidence": log_evidence},
+            details={"settings": 1},
+            assumptions=problem.assumptions(),
+        )
     order, counts = group.argsort(kind="stable"), np.bincount(group, minlength=problem.groups)
     place = np.empty_like(group)
     place[order] = np.arange(len(group)) - np.repeat(counts.cumsum() - counts, counts)
@@ -74,5 +104,9 @@ def enumerate_exactly(problem: Problem, bar: tqdm) -> Estimate:
     estimate = Estimate.weighted("enumerate", by_group([batch[2] for batch in batches], 0.0), weights)
     joint = {label: by_group([batch[3][label] for batch in batches], 0.0) for label in batches[0][3]}
     return replace(
-        estimate, per_group={"log_evidence": log_evidence}, details={"settings": int(counts.max())}, joint=joint
+        estimate,
+        per_group={"log_evidence": log_evidence},
+        details={"settings": int(counts.max())},
+        joint=joint,
+        assumptions=problem.assumptions(),
     )

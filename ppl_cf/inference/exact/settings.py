@@ -8,8 +8,9 @@ import numpy as np
 
 from ppl_cf.errors import ModelError, TooLargeError
 from ppl_cf.inference.hidden_noise import joint_probability, same_setting
-from ppl_cf.inference.particles import Particles
+from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.running.worlds import earlier_runs
 from ppl_cf.language.terms import World
 
 MAX_UNITS = 2**24
@@ -38,7 +39,7 @@ def every_setting(problem: Problem) -> Iterator[Particles]:
     radices = [problem.groups, *(len(options) for _, _, options in digits)]
     total = math.prod(radices)
     growth = 2 ** log2_settings(problem) * problem.groups / total
-    batch = max(int(_CELLS_PER_BATCH / problem.cells() / growth), 1)
+    batch = max(int(_CELLS_PER_BATCH / problem.cells / growth), 1)
     for start in range(0, total, batch):
         rest, index = np.arange(start, min(start + batch, total)), {}
         for name, element, options in digits:
@@ -78,7 +79,7 @@ def _exogenous_digits(problem: Problem) -> list[tuple[str, int, np.ndarray]]:
 
 
 def every_response(
-    problem: Problem, units: Particles, world: World, run: Callable[[Particles], Particles]
+    problem: Problem, particles: Particles, world: World, run: Callable[[Particles], Particles]
 ) -> Particles:
     """Run the units, split until every site that hides its noise has a chosen response in this world.
 
@@ -87,81 +88,76 @@ def every_response(
     names = [name for name, worlds in problem.hidden.items() if world in worlds and problem.sites[name].categories]
     names = [name for name in names if world or name not in problem.known]
     while True:
-        outcome = run(units)
+        outcome = run(particles)
         record = outcome.runs[world]
-        waiting = {name: _waiting(problem, units, record, name, world) for name in names if ("setting", name) in record}
+        waiting = {name: _waiting(problem, particles, record, name, world) for name in names if name in record.setting}
         waiting = {name: elements for name, elements in waiting.items() if elements.any()}
         if not waiting:
             return outcome
         turns = [
-            np.where(elements.any(axis=1), record.get(("reached", name), at), np.inf)
+            np.where(elements.any(axis=1), record.reached.get(name, at), np.inf)
             for at, (name, elements) in enumerate(waiting.items())
         ]
         first = np.where(np.min(turns, axis=0) < np.inf, np.argmin(turns, axis=0), -1)
-        units = _split(problem, units, record, world, waiting, first)
-        if len(units) > (MAX_UNITS if problem.structure.batched else 4 * problem.structure.slow_runs):
-            raise TooLargeError(f"Enumeration has passed {len(units):,} settings of the noise. Use method='auto'.")
+        particles = _split(problem, particles, record, world, waiting, first)
+        if len(particles) > (MAX_UNITS if problem.structure.batched else 4 * problem.structure.slow_runs):
+            raise TooLargeError(f"Enumeration has passed {len(particles):,} settings of the noise. Use method='auto'.")
 
 
-def _earlier_runs(problem: Problem, units: Particles, name: str, world: World) -> list[dict]:
-    worlds = problem.hidden[name]
-    return [units.runs[other] for other in worlds[: worlds.index(world)] if ("setting", name) in units.runs[other]]
-
-
-def _waiting(problem: Problem, units: Particles, record: dict, name: str, world: World) -> np.ndarray:
+def _waiting(problem: Problem, particles: Particles, record: Run, name: str, world: World) -> np.ndarray:
     """By unit and element: the site was reached, in a setting that it has not met, and nothing is chosen yet."""
-    site, setting = problem.sites[name], record["setting", name]
+    site, setting = problem.sites[name], record.setting[name]
     waiting = ~np.isnan(setting[..., 0])
-    for run in _earlier_runs(problem, units, name, world):
-        waiting &= ~same_setting(setting, run["setting", name])
-    decided = [units.chosen.get((name, world))]
+    for run in earlier_runs(problem, particles, name, world):
+        waiting &= ~same_setting(setting, run.setting[name])
+    decided = [particles.chosen.get((name, world))]
     if not world:
         decided += [
-            problem.evidence_of(units.group).get(name),
+            problem.evidence_of(particles.group).get(name),
             None if site.observation is None else site.observation[None],
         ]
     for values in decided:
         if values is not None:
             waiting &= np.isnan(values[..., 0] if site.event_dim else values)
-    return waiting.reshape(len(units), problem.parts, -1).any(axis=1)
+    return waiting.reshape(len(particles), problem.parts, -1).any(axis=1)
 
 
 def _split(
-    problem: Problem, units: Particles, record: dict, world: World, waiting: dict[str, np.ndarray], first: np.ndarray
+    problem: Problem, particles: Particles, record: Run, world: World, waiting: dict[str, np.ndarray], first: np.ndarray
 ) -> Particles:
     sources, changes = [np.flatnonzero(first < 0)], []
     for at, (name, elements) in enumerate(waiting.items()):
         rows = np.flatnonzero(first == at)
         element = elements[rows].argmax(axis=1)
-        chances = _chances(problem, units, record, name, world, rows, element)
+        chances = _chances(problem, particles, record, name, world, rows, element)
         # While noise is still to be solved for, a chance of 0 may not be final.
-        kept, value = np.nonzero((chances != 0).any(axis=1) | (problem.solve is not None and not world))
+        kept, value = np.nonzero((chances != 0).any(axis=1) | (bool(problem.solving.stages) and not world))
         changes.append(
             (name, sum(map(len, sources)) + np.arange(len(kept)), element[kept], value, chances[kept, :, value])
         )
         sources.append(rows[kept])
 
-    units = units.take(np.concatenate(sources))
-    chosen, log_chance = dict(units.chosen), np.zeros((len(units), problem.parts))
+    particles = particles.take(np.concatenate(sources))
+    chosen, log_chance = dict(particles.chosen), np.zeros((len(particles), problem.parts))
     for name, rows, element, value, chance in changes:
         site = problem.sites[name]
-        values = chosen.setdefault((name, world), np.full((len(units), *site.shape), np.nan))
+        values = chosen.setdefault((name, world), np.full((len(particles), *site.shape), np.nan))
         by_element = values.reshape(
-            len(units), problem.parts, _elements(problem, name), *site.shape[len(site.batch_shape) :]
+            len(particles), problem.parts, _elements(problem, name), *site.shape[len(site.batch_shape) :]
         )
         by_element[rows, :, element] = site.encode(value)[:, None]
         if world:  # in the factual world, conditioning does the scoring
-            if not (chance >= 0).all(where=units.final_log_weight[rows] > -np.inf):
+            if not (chance >= 0).all(where=particles.final_log_weight[rows] > -np.inf):
                 raise ModelError(
                     f"The site {name!r} has invalid probabilities under the intervention. Set milder values."
                 )
             with np.errstate(divide="ignore", invalid="ignore"):
                 log_chance[rows] = np.log(chance)
-    return replace(units, chosen=chosen).weighed(log_chance)
+    return replace(particles, chosen=chosen).weighed(log_chance)
 
 
 def _chances(
-    problem: Problem, units: Particles, record: dict, name: str, world: World, rows: np.ndarray, element: np.ndarray
+    problem: Problem, particles: Particles, record: Run, name: str, world: World, rows: np.ndarray, element: np.ndarray
 ) -> np.ndarray:
     """By unit, part of the plate and value: the chance of that response, given the site's responses so far."""
     site = problem.sites[name]
@@ -171,11 +167,11 @@ def _chances(
         trailing = array.shape[1 + len(site.batch_shape) :]
         return array.reshape(len(array), problem.parts, -1, *trailing)[rows, :, element][:, :, None]
 
-    earlier = _earlier_runs(problem, units, name, world)
-    settings = [pick(run["setting", name]) for run in (*earlier, record)]
+    earlier = earlier_runs(problem, particles, name, world)
+    settings = [pick(run.setting[name]) for run in (*earlier, record)]
     # A run that did not reach the site says nothing of its noise, just as a certain response does not.
     probs = [np.where(np.isnan(setting[..., :1]), np.eye(size)[0], setting[..., :size]) for setting in settings]
-    picks = [np.nan_to_num(pick(run["response", name])) for run in earlier]
+    picks = [np.nan_to_num(pick(run.response[name])) for run in earlier]
     kind = problem.kind(name)
     joint = joint_probability(kind, probs, [*picks, np.arange(size)], settings)
     total = joint.sum(axis=-1, keepdims=True)

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
+from ppl_cf.errors import Error, TooLargeError
 from ppl_cf.inference.estimate import Estimate
-from ppl_cf.inference.exact.elimination import Index, Plan
+from ppl_cf.inference.exact.elimination import Elimination, Index
 from ppl_cf.inference.exact.twin_factors import UNAMBIGUOUS_ONLY, factorise
 from ppl_cf.inference.exact.twin_network import NewValues, Node, NoTables, TwinNetwork
 from ppl_cf.inference.hidden_noise import Noise, assumptions, undetermined
+from ppl_cf.inference.task import Plan, Task
 from ppl_cf.isolation import building
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Operation, Term, is_event, same
@@ -18,6 +20,29 @@ from ppl_cf.model.structure import Structure
 
 _MANY_ROWS = 32
 _CACHED_PLANS = 32
+
+
+def plan(task: Task) -> Plan | Error:
+    if task.request.needs_also:
+        return NoTables("it gives no draws of other variables")
+    try:
+        twin = _compiled(task.structure, task.question, task.request.noise, patient=False)
+    except (NoTables, TooLargeError) as obstacle:
+        return obstacle
+    steps = twin.plan
+    summary = f"{twin.node_count:,} nodes, {steps.variables:,} of them summed out in {len(steps.steps):,} steps"
+    return Plan(lambda _, bar: twin.run(task.question, bar), summary, steps.largest, steps.cost)
+
+
+def is_determined(task: Task) -> bool:
+    """Whether the tables, however long they take to read, show that no hidden noise matters."""
+    try:
+        _compiled(task.structure, task.question, task.request.noise, patient=True).run(
+            task.question, tqdm(disable=True)
+        )
+    except (NoTables, TooLargeError):
+        return False
+    return True
 
 
 class Twin:
@@ -58,7 +83,9 @@ class Twin:
         position = {node.id: network.position.get(node.site or "", len(network.position)) for node in nodes}
         self.draw_id, self.node_count = network.draw.id, len(nodes)
         rows = 1 if question.rows * structure.draw_count < _MANY_ROWS else 1000
-        self.plan = Plan(factors, sizes, position, self.target.id, self.hard | {UNAMBIGUOUS_ONLY}, self.soft, rows)
+        self.plan = Elimination(
+            factors, sizes, position, self.target.id, self.hard | {UNAMBIGUOUS_ONLY}, self.soft, rows
+        )
 
     def _build(self, network: TwinNetwork, question: Question) -> list[Node]:
         """Make the nodes of the target and the evidence. Returns those that carry a weight."""
@@ -85,6 +112,7 @@ class Twin:
         """Answer each row with each posterior draw."""
         draws = self.structure.draw_count
         groups, step = question.rows * draws, self.plan.rows_per_chunk
+        bar.total = groups
         posterior, log_evidence = np.empty((groups, len(self.target.values))), np.empty(groups)
         for start in range(0, groups, step):
             rows, draw = np.divmod(np.arange(start, min(start + step, groups)), draws)
@@ -141,7 +169,7 @@ class Twin:
             closer.run(row, tqdm(disable=True))
 
 
-def compiled(structure: Structure, question: Question, noise: Noise, patient: bool) -> Twin:
+def _compiled(structure: Structure, question: Question, noise: Noise, patient: bool) -> Twin:
     """The plan for questions of this shape, made if it is new."""
     shape = frozenset(
         (variable, question.rows > 1 and bool(np.isnan(column).any())) for variable, column in question.observed.items()
@@ -154,16 +182,6 @@ def compiled(structure: Structure, question: Question, noise: Noise, patient: bo
         with building():
             plans[key] = Twin(structure, question, noise, patient)
     return plans[key]
-
-
-def with_measurements_observed(structure: Structure, row: Question) -> tuple[Structure, Question] | None:
-    """A site with no list of values has no table, but once the model itself observes it, it is only a weight."""
-    sites, rest, values = structure.sites, dict(row.observed), {}
-    for variable in row.observed:
-        if not variable.world and sites[variable.name].kind == "random" and not sites[variable.name].categories:
-            values[variable.name] = rest.pop(variable)[0]
-    conditioned = structure.observing(values) if values and not structure.opaque else None
-    return None if conditioned is None else (conditioned, replace(row, observed=rest))
 
 
 def _as_event(term: Term) -> Term:

@@ -12,7 +12,7 @@ from functools import reduce
 import numpy as np
 
 from ppl_cf.errors import Error, TooLargeError
-from ppl_cf.inference.worlds import fit_shape
+from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, apply, same
 from ppl_cf.model.structure import Structure, reach
 from ppl_cf.model.tables import DRAW, Table, Tables
@@ -86,6 +86,7 @@ class TwinNetwork:
             if not isinstance(term.value, float):
                 raise NoTables("a value is a vector")
             return self.constant(term.value)
+        assert isinstance(term, Operation)
         if term not in self._by_term:
             operands = [self.node(operand) for operand in term.operands]
             if len(operands) == 1:

@@ -14,10 +14,10 @@ def has_affordable_curvature(space: NoiseSpace) -> bool:
     return (
         bool(space.active)
         and not space.immovable
-        and not problem.is_piecewise
+        and not problem.solving.is_piecewise
         and problem.structure.batched
         and all(problem.is_continuous(name) for name, _ in space.active)
-        and space.dimension**2 * problem.cells() <= _MAX_CELLS
+        and space.dimension**2 * problem.cells <= _MAX_CELLS
     )
 
 

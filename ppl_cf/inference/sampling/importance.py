@@ -1,15 +1,66 @@
 """Abduction by importance sampling: draw the noise from a proposal, such as its prior, and weigh it by the evidence."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+from tqdm import tqdm
 
 from ppl_cf.inference.convergence import pareto_k
-from ppl_cf.inference.estimate import Estimate
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge, spread_and_error
+from ppl_cf.inference.sampling.budget import MAX_POINTS, Budget
+from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
+from ppl_cf.inference.task import Plan, Task
 
-ENOUGH_ESS = 400
-NO_DRAW_FITS = "no draw fits the evidence, which is either impossible or too rare to find"
+_REFINING_CELLS = 2**28  # a few seconds
+
+
+def plan(task: Task) -> Plan:
+    budget = Budget.of(task)
+    return budget.plan(partial(_sample, budget))
+
+
+def _sample(budget: Budget, groups: np.ndarray, bar: tqdm) -> Estimate:
+    """With posterior draws, try to make each one's error small beside their spread."""
+    problem, estimate = budget.problem, _until_enough(budget, groups, budget.draws, bar)
+    if budget.request.num_samples or problem.draw_count < 2 or estimate.failures or len(groups) < problem.groups:
+        return estimate
+    by_draw = (array.reshape(-1, problem.draw_count, *array.shape[1:]) for array in (estimate.mean, estimate.mcse))
+    spread, error = spread_and_error(*by_draw)
+    draws = int(estimate.per_group["num_samples"].min())
+    most = min(_REFINING_CELLS // (problem.groups * problem.cells), 2**16) if problem.structure.batched else 0
+    more = int(min(draws * 8 * np.median(error / np.maximum(spread, 1e-300)), most))
+    return _until_enough(budget, groups, more, bar) if more > 2 * draws else estimate
+
+
+def _until_enough(budget: Budget, groups: np.ndarray, draws: int, bar: tqdm) -> Estimate:
+    """Add draws for the groups that have too few. That is the cheaper remedy only while a fair share of them count."""
+    request, least_ess = budget.request, budget.least_ess
+
+    def weighting(space: NoiseSpace, draws: int) -> Estimate:
+        exact = normal_proposals(space, draws) if request.method == "auto" else None
+        points, log_ratio = exact or space.propose(space.active, draws)
+        return weigh_proposals("importance", space, points, log_ratio, least_ess)
+
+    estimate = budget.in_chunks(groups, draws, weighting, bar)
+    is_last_resort = request.method == "importance" or bool(budget.whole.immovable)
+    if request.num_samples and request.method == "importance":
+        return estimate
+    most = min(
+        draws * (64 if is_last_resort and budget.problem.structure.batched else 8), MAX_POINTS // 8 // budget.width
+    )
+    while estimate.failures and draws < most:
+        failed = np.array(list(estimate.failures))
+        share = (estimate.per_group["ess"] / estimate.per_group["num_samples"])[failed]
+        wanted = 2 * least_ess / np.maximum(share, 1e-12)
+        hopeful = (wanted <= most) | is_last_resort
+        if not hopeful.any():
+            break
+        draws = int(min(max(wanted[hopeful].max(), 2 * draws), most))
+        again = budget.in_chunks(groups[failed[hopeful]], draws, weighting, bar)
+        estimate = merge([(np.arange(len(groups)), estimate), (failed[hopeful], again)], len(groups))
+    return estimate
 
 
 def weigh_proposals(

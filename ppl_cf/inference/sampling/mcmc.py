@@ -5,14 +5,26 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
+from ppl_cf.errors import Error
 from ppl_cf.inference.convergence import rhat
-from ppl_cf.inference.estimate import Estimate
-from ppl_cf.inference.sampling.importance import NO_DRAW_FITS
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
+from ppl_cf.inference.sampling.budget import Budget
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
-from ppl_cf.inference.sampling.population import ISLANDS, Population, posterior_population
+from ppl_cf.inference.sampling.population import ISLANDS, Population, obstacle_to_chains, posterior_population
+from ppl_cf.inference.task import Plan, Task
 
 MAX_MOVES = 1200
 _OUT_OF_MOVES = "the model is too large for the chains to reach the evidence in a few minutes"
+
+
+def plan(task: Task) -> Plan | Error:
+    budget = Budget.of(task)
+    draws = max(budget.draws, 1_000) if task.request.method == "auto" else budget.draws
+
+    def run(groups: np.ndarray, bar: tqdm) -> Estimate:
+        return budget.in_chunks(groups, draws, lambda space, count: mcmc(space, count, budget.least_ess, bar), bar)
+
+    return obstacle_to_chains(budget.whole) or budget.plan(run)
 
 
 def mcmc(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_cf.inference.estimate import Estimate
-from ppl_cf.inference.evidence import check_units, weigh_events
+from ppl_cf.inference.evidence import check_particles, joint_values, weigh_events
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.steps import abduct, predict
-from ppl_cf.language.question import show
+from ppl_cf.inference.steps import abduct, predict_all
 from ppl_cf.language.terms import World
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.reader import Site
@@ -50,7 +49,7 @@ class NoiseSpace:
             everything = self.spans_worlds or (
                 problem.structure.opaque and evidence and key[0] not in problem.known and not key[1]
             )
-            (self.active if bears or everything or key[0] in problem.choosers else self.passive).append(key)
+            (self.active if bears or everything or key[0] in problem.solving.choosers else self.passive).append(key)
         # These can be drawn from their prior, and nothing else.
         self.immovable = [name for name in problem.drawn_sites() if name in bearing]
         self.sizes = self._sizes(self.active)
@@ -80,8 +79,8 @@ class NoiseSpace:
     def likelihood(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log likelihood, and the distance from the hard evidence, by case and draw."""
         parts = []
-        for units in self._batches(points, complete=False, weighted=False):
-            weights = np.stack(np.broadcast_arrays(units.log_weight, units.violation), axis=-1)
+        for particles in self._batches(points, complete=False, weighted=False):
+            weights = np.stack(np.broadcast_arrays(particles.log_weight, particles.violation), axis=-1)
             parts.append(weights.reshape(len(self.groups), -1, self.problem.parts, 2))
         log_likelihood, violation = np.concatenate(parts, axis=1).transpose(3, 0, 2, 1).reshape(2, self.cases, -1)
         usable = np.isfinite(log_likelihood)
@@ -90,10 +89,10 @@ class NoiseSpace:
     def outcomes(self, points: np.ndarray, weighted: bool = True) -> Outcomes:
         """Take each point through abduction, action and prediction. Unless `weighted`, the rest is from the prior."""
         problem, parts = self.problem, []
-        for units in self._batches(points, complete=True, weighted=weighted):
-            check_units(problem, units)
-            arrays = {None: units.evaluate(problem.question.target), "": units.final_log_weight} | joint_values(
-                problem, units
+        for particles in self._batches(points, complete=True, weighted=weighted):
+            check_particles(problem, particles)
+            arrays = {None: particles.evaluate(problem.question.target), "": particles.final_log_weight} | joint_values(
+                problem, particles
             )
             parts.append({key: array.reshape(len(self.groups), -1, *array.shape[1:]) for key, array in arrays.items()})
         whole = {key: np.concatenate([part[key] for part in parts], axis=1) for key in parts[0]}
@@ -101,14 +100,14 @@ class NoiseSpace:
 
     def _batches(self, points: np.ndarray, complete: bool, weighted: bool) -> Iterator[Particles]:
         problem = self.problem
-        step = max(CELLS_PER_BATCH // (problem.cells() * len(self.groups)), 1)
+        step = max(CELLS_PER_BATCH // (problem.cells * len(self.groups)), 1)
         for start in range(0, points.shape[1], step):
-            units = abduct(problem, self._units(points[:, start : start + step], complete, weighted))
-            for world in problem.worlds if complete or self.spans_worlds else ():
-                units = predict(problem, units, world)
-            yield weigh_events(problem, units)
+            particles = abduct(problem, self._particles(points[:, start : start + step], complete, weighted))
+            if complete or self.spans_worlds:
+                particles = predict_all(problem, particles)
+            yield weigh_events(problem, particles)
 
-    def _units(self, points: np.ndarray, complete: bool, weighted: bool) -> Particles:
+    def _particles(self, points: np.ndarray, complete: bool, weighted: bool) -> Particles:
         draws = points.shape[1]
         noise, log_weight = self._by_site(self.active, points), np.zeros((self.cases, draws))
         if weighted:
@@ -133,12 +132,6 @@ class NoiseSpace:
 
 def _may_have_rare_values(site: Site) -> bool:
     return bool(site.categories) and (site.probs is None or site.probs.min(where=site.probs > 0, initial=1) < 1e-3)
-
-
-def joint_values(problem: Problem, units: Particles) -> dict[str, np.ndarray]:
-    """The variables to keep beside the target, by label."""
-    wanted = dict.fromkeys((*problem.also, *problem.variables)) if problem.also else ()
-    return {show(variable): units.value(variable) for variable in wanted}
 
 
 def with_error(estimate: Estimate, mcse: np.ndarray, ess: np.ndarray, problem: Problem) -> Estimate:

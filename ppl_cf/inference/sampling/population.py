@@ -29,11 +29,6 @@ class Population:
     """
 
     def __init__(self, space: NoiseSpace, chains: int, bar: tqdm, width: float = 1.0) -> None:
-        if space.immovable:
-            raise ModelError(
-                f"The distribution at {listing(space.immovable)} has no quantile function, so only "
-                "method='importance' can infer it. Use that, or write the site as a function of simpler noise."
-            )
         self.space, self.rng, self.width, self.bar = space, space.rng, width, bar
         self.points = width * space.prior(chains)
         self.log_likelihood, self.violation = self._evaluate(self.points)
@@ -178,6 +173,15 @@ class Population:
         first, second = self.others[np.arange(cases)[:, None], np.arange(chains) // (chains // 2), picks]
         share = np.where(self.rng.random(steps.shape) < 0.3, 1.0, steps / np.sqrt(dimension))
         return self.points + share * (first - second), np.zeros(())
+
+
+def obstacle_to_chains(space: NoiseSpace) -> ModelError | None:
+    if not space.immovable:
+        return None
+    return ModelError(
+        f"The distribution at {listing(space.immovable)} has no quantile function, so only method='importance' can "
+        "infer it. Use that, or write the site as a function of simpler noise."
+    )
 
 
 def posterior_population(space: NoiseSpace, chains: int, bar: tqdm) -> Population:

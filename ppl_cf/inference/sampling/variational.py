@@ -11,13 +11,27 @@ import torch
 from pyro import poutine
 from tqdm import tqdm
 
+from ppl_cf.errors import Error
 from ppl_cf.inference.estimate import Estimate
+from ppl_cf.inference.sampling.budget import Budget
 from ppl_cf.inference.sampling.guide import PREFIX, Guide
 from ppl_cf.inference.sampling.importance import weigh_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
-from ppl_cf.inference.sampling.population import posterior_population
+from ppl_cf.inference.sampling.population import obstacle_to_chains, posterior_population
+from ppl_cf.inference.task import Plan, Task
 
 STEPS = 100
+
+
+def plan(task: Task) -> Plan | Error:
+    budget = Budget.of(task)
+
+    def run(groups: np.ndarray, bar: tqdm) -> Estimate:
+        return budget.in_chunks(
+            groups, budget.draws, lambda space, count: svi(space, count, budget.least_ess, bar), bar
+        )
+
+    return obstacle_to_chains(budget.whole) or budget.plan(run)
 
 
 def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:

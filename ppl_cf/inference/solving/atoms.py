@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.problem import Problem, Solving
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
@@ -10,31 +10,32 @@ from ppl_cf.model.structure import reach
 _CACHED_TRIALS = 64
 
 
-def continuous_targets(problem: Problem, found: Arrays) -> Arrays:
+def continuous_targets(problem: Problem, found: Arrays) -> Solving:
     """The evidence on deterministic sites that has a density. Values that recur by chance need no solving."""
     children = problem.structure.children()
     smooth = reach([name for name in problem.sites if problem.is_continuous(name)], children.__getitem__)
     names = [name for name in problem.evidence if name in smooth and problem.sites[name].kind == "deterministic"]
-    known, targets = problem.structure.trials, {}
+    known, targets, tolerances = problem.structure.trials, {}, {}
     if names and tuple(names) not in known:
         if len(known) >= _CACHED_TRIALS:
             known.clear()
         known[tuple(names)] = _sizes_and_atoms(problem, names)
     for name, (size, atoms) in known.get(tuple(names), {}).items():
-        problem.tolerances[name], observed = 1e-6 * size, problem.evidence[name]
+        tolerances[name], observed = 1e-6 * size, problem.evidence[name]
         recurs = (np.isin(observed, atoms) if len(atoms) else np.False_) | found.get(name, False)
         targets[name] = np.where(recurs, np.nan, observed) if recurs.any() else observed
-    return {name: values for name, values in targets.items() if not np.isnan(values).all()}
+    targets = {name: values for name, values in targets.items() if not np.isnan(values).all()}
+    return Solving(targets=targets, atoms=found, tolerances=tolerances)
 
 
 def _sizes_and_atoms(problem: Problem, names: list[str]) -> dict[str, tuple[float, np.ndarray]]:
     """For those of some sites that have a density under the prior: their usual size, and the values that recur."""
     rng, draws = np.random.default_rng(1), problem.structure.draws
-    units = problem.trial_units(rng, 256)
-    fixed = {name: values for name, values in problem.evidence_of(units.group).items() if name in draws}
-    run, found = run_conditioned(problem, units, fixed), {}
+    particles = problem.trial_particles(rng, 256)
+    fixed = {name: values for name, values in problem.evidence_of(particles.group).items() if name in draws}
+    run, found = run_conditioned(problem, particles, fixed), {}
     for name in names:
-        values = np.sort(run["value", name], axis=0)
+        values = np.sort(run.value[name], axis=0)
         atoms, values = np.unique(values[1:][values[1:] == values[:-1]]), values[np.isfinite(values)]
         if not np.isin(values, atoms).all() and not (values == values.round()).all():
             if len(atoms) > len(values) / 50 and problem.sites[name].example.element_size() < 8:

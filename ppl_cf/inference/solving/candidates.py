@@ -10,6 +10,7 @@ import numpy as np
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.solving.inversion import GRID, Equation, draw_beforehand, probe, spread
+from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 
 MAX_CANDIDATES = 6
@@ -58,7 +59,7 @@ def own_noise(problem: Problem, name: str, sources: set[str], users: Counter[str
 
 
 def try_candidates(
-    problem: Problem, units: Particles, candidates: dict[str, list[str]], paths: dict[str, Paths]
+    problem: Problem, particles: Particles, candidates: dict[str, list[str]], paths: dict[str, Paths]
 ) -> dict[str, list[Trial]]:
     trials: dict[str, list[Trial]] = {name: [] for name in candidates}
     for rank in range(MAX_CANDIDATES):
@@ -67,13 +68,14 @@ def try_candidates(
             break
         # In plain Python every step may be a kink, and a search is slow, so a close look has to do instead.
         looks_closely = not problem.structure.batched and any(eq.noise in paths[eq.site].turned for eq in equations)
-        tried, grid = (units.take(np.arange(4)), _FINE_GRID) if looks_closely else (units, GRID / 2)
+        tried, grid = (particles.take(np.arange(4)), _FINE_GRID) if looks_closely else (particles, GRID / 2)
         # A last point moves every other element, to show whether each element answers to its own noise alone.
         points = [
             np.concatenate([z, np.where(np.arange(z[0, 0].size).reshape(z.shape[2:]) % 2, z[0], z[-1])[None]])
             for z in spread(problem, tried, equations, grid)
         ]
-        results = probe(problem, tried, equations, points, draw_beforehand(problem, tried))
+        drawn: Arrays = {}
+        results = probe(problem, draw_beforehand(problem, tried, drawn), equations, points, drawn)
         for equation, z, (noise, value) in zip(equations, points, results, strict=True):
             trial = _judge(problem, equation, z, noise, value, strictly=looks_closely)
             # A few points can show that a smooth function is a line, but not that a curve never turns.
@@ -101,6 +103,6 @@ def _judge(
         effect = np.nan_to_num(np.abs(value[2 * len(value) // 3 - 1] - value[len(value) // 3]))
     # A site with one noise may ignore it at times, as in `gate * U`: those units just miss the evidence.
     moves = (steps != 0).any(axis=0)
-    always_moves = bool(moves.all() if equation.site in problem.shares_noise else moves.any())
+    always_moves = bool(moves.all() if equation.site in problem.solving.shares_noise else moves.any())
     is_monotone = not (mixes or turns.any() or stalls.any())
     return Trial(equation, not mixes, is_monotone and equation.affine, is_monotone, always_moves, float(effect.mean()))

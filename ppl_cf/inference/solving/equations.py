@@ -4,20 +4,23 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
 from ppl_cf.inference.evidence import Atom, Unsolved
-from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.problem import Problem, Solving, Stage
 from ppl_cf.inference.solving.atoms import continuous_targets
 from ppl_cf.inference.solving.candidates import Trial, own_noise, paths_to, try_candidates
-from ppl_cf.inference.solving.inversion import Equation, Solver
-from ppl_cf.inference.solving.piecewise import Search
+from ppl_cf.inference.solving.inversion import Equation, draw_beforehand, invert
+from ppl_cf.inference.solving.piecewise import search
+from ppl_cf.inference.solving.projection import project
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 
 MAX_AXES = 32
 MAX_SHARED_NOISE = 256
+_TRIALS = 32
 
 
 class Means(IntEnum):
@@ -26,84 +29,96 @@ class Means(IntEnum):
     KNOWN_SLOPE, LINE, CURVE, SEARCH, SEARCH_AND_CHOOSE = range(5)
 
 
-@dataclass
-class Lessons:
+@dataclass(frozen=True)
+class Findings:
     """What attempts at a question have shown that trial runs did not."""
 
-    least: dict[str, Means] = field(default_factory=dict)
-    used: dict[str, Means] = field(default_factory=dict)
+    least: dict[str, Means] = field(default_factory=dict)  # the quickest means that may still do, by site
     atoms: Arrays = field(default_factory=dict)
+    trusts_noise: bool = False
 
-    def for_rows(self, rows: np.ndarray) -> "Lessons":
-        return Lessons(dict(self.least), {}, {name: where[rows] for name, where in self.atoms.items()})
+    def for_rows(self, rows: np.ndarray) -> "Findings":
+        return replace(self, atoms={name: where[rows] for name, where in self.atoms.items()})
 
-    def learn(self, setback: Unsolved) -> None:
-        """Note what to do differently, or raise if nothing is left to try."""
+    def after(self, setback: Unsolved, solving: Solving | None) -> "Findings":
+        """What to do differently after a plan has failed. Raises if nothing is left to try."""
         if isinstance(setback, Atom):
             (name,) = setback.names
-            self.atoms[name] = self.atoms.get(name, False) | setback.where
-            return
+            return replace(self, atoms=self.atoms | {name: self.atoms.get(name, False) | setback.where})
+        least = dict(self.least)
         for name in setback.names:
-            if self.used.get(name, Means.SEARCH_AND_CHOOSE) == Means.SEARCH_AND_CHOOSE:
+            used = solving.means.get(name) if solving else None
+            if used is None or used == Means.SEARCH_AND_CHOOSE:
                 raise setback
-            self.least[name] = max(Means(self.used[name] + 1), Means.SEARCH if setback.is_flat else Means.LINE)
+            least[name] = max(Means(used + 1), Means.SEARCH if setback.is_flat else Means.LINE)
+        return replace(self, least=least)
 
 
-def plan_solving(problem: Problem, lessons: Lessons, rng: np.random.Generator) -> None:
-    """Give the problem a solver, if it has such evidence."""
-    targets, lessons.used = continuous_targets(problem, lessons.atoms), {}
-    problem.atoms, causes = lessons.atoms, problem.structure.causes
-    ancestors = {name: reach(causes(name), causes, avoid=problem.known) for name in targets}
-    sources = {name: set(filter(problem.is_continuous, ancestors[name])) for name in targets}
-    remaining = [name for name in targets if sources[name]]
+def plan_solving(problem: Problem, findings: Findings, rng: np.random.Generator) -> Solving:
+    """The stages that meet the problem's exact evidence on continuous deterministic sites, if it has any."""
+    solving, causes = continuous_targets(problem, findings.atoms), problem.structure.causes
+    ancestors = {name: reach(causes(name), causes, avoid=problem.known) for name in solving.targets}
+    sources = {name: set(filter(problem.is_continuous, ancestors[name])) for name in solving.targets}
+    remaining = [name for name in solving.targets if sources[name]]
+    targets = {name: solving.targets[name] for name in remaining}
     if not remaining:
-        return
-    problem.targets = {name: targets[name] for name in remaining}
-    problem.shares_noise = {name for name in remaining if len(sources[name]) > 1}
-    problem.solve = solver = Solver(problem)
-    held, units = reach(problem.drawn_sites(), causes), problem.trial_units(rng, 32)
+        return replace(solving, targets={})
+    shares_noise = frozenset(name for name in remaining if len(sources[name]) > 1)
+    solving = replace(solving, stages=(draw_beforehand,), targets=targets, shares_noise=shares_noise)
+    problem = replace(problem, solving=solving)
+    held, particles = reach(problem.drawn_sites(), causes), problem.trial_particles(rng, _TRIALS)
     paths = {name: paths_to(problem, name, ancestors[name]) for name in remaining}
 
     # Peel off the sites that have a noise which reaches no other remaining site. Those can be solved last.
+    stages: list[Stage] = []
+    means: dict[str, int] = {}
+    solved: set[str] = set()
     while remaining:
         users = Counter(noise for name in remaining for noise in sources[name])
         candidates = {name: own_noise(problem, name, sources[name] - held, users) for name in remaining}
-        trials, equations, stages = try_candidates(problem, units, candidates, paths), [], []
+        trials, equations, searches = try_candidates(problem, particles, candidates, paths), [], []
         for name in remaining:
-            least, complete = lessons.least.get(name, Means.KNOWN_SLOPE), not np.isnan(targets[name]).any()
+            least, complete = findings.least.get(name, Means.KNOWN_SLOPE), not np.isnan(targets[name]).any()
             if equation := _equation(trials[name], least):
-                slow = Means.LINE if equation.affine else Means.CURVE
-                lessons.used[name] = Means.KNOWN_SLOPE if equation.slope else slow
+                means[name] = Means.KNOWN_SLOPE if equation.slope else Means.LINE if equation.affine else Means.CURVE
                 equations.append(equation)
-                problem.solved |= {equation.noise} if complete else set()
-            elif search := _search(problem, name, candidates[name], trials[name], sources[name]):
-                chooses = len(search.noises) > 1 or least == Means.SEARCH_AND_CHOOSE
-                lessons.used[name] = Means.SEARCH_AND_CHOOSE if chooses else Means.SEARCH
-                stages.append(search)
-                problem.is_piecewise = True
-                problem.choosers += [name] * chooses
-                problem.solved |= set(search.noises) if complete and len(search.noises) == 1 else set()
-        kinds = ([equation for equation in equations if equation.affine == affine] for affine in (True, False))
-        if not (stages or equations):
+                noises = [equation.noise]
+            elif noises := _noises_to_search(problem, name, candidates[name], trials[name], sources[name]):
+                chooses = len(noises) > 1 or least == Means.SEARCH_AND_CHOOSE
+                means[name] = Means.SEARCH_AND_CHOOSE if chooses else Means.SEARCH
+                is_monotone = len(trials[name]) >= len(noises) and all(trial.is_monotone for trial in trials[name])
+                searches.append(search(name, noises, sorted(sources[name].difference(noises)), is_monotone))
+            solved.update(noises if complete and len(noises) == 1 else ())
+        if not (searches or equations):
             break
-        solver.stages[:0] = [*filter(None, kinds), *stages]
-        remaining = [name for name in remaining if name not in lessons.used]
+        kinds = ([equation for equation in equations if equation.affine == affine] for affine in (True, False))
+        stages[:0] = [*(partial(invert, kind) for kind in kinds if kind), *searches]
+        remaining = [name for name in remaining if name not in means]
 
     if any(paths[name].kinked & sources[name] for name in remaining):
         raise Unsolved(remaining)
     if remaining:
-        _plan_projection(solver, remaining, {noise for name in remaining for noise in sources[name]} - held)
+        shared = sorted({noise for name in remaining for noise in sources[name]} - held, key=problem.order.__getitem__)
+        stages.insert(0, partial(project, remaining, shared))
+        solved.update(shared if _fixes_all(problem, remaining, shared) else ())
+    return replace(
+        solving,
+        stages=(draw_beforehand, *stages),
+        means=means,
+        solved=frozenset(solved),
+        choosers=tuple(name for name in means if means[name] == Means.SEARCH_AND_CHOOSE),
+        is_piecewise=any(used >= Means.SEARCH for used in means.values()),
+        is_entangled=bool(remaining),
+    )
 
 
-def _plan_projection(solver: Solver, sites: list[str], noises: set[str]) -> None:
-    problem = solver.problem
-    solver.entangled, solver.shared_noise = sites, sorted(noises, key=problem.order.__getitem__)
+def _fixes_all(problem: Problem, sites: list[str], noises: list[str]) -> bool:
+    """Whether some sites have as many observed elements as the noise that they share."""
     size = sum(math.prod(problem.sites[name].shape) for name in noises)
-    targets = [problem.targets[name] for name in sites]
     if not 0 < size <= MAX_SHARED_NOISE:
         raise Unsolved(sites)
-    if size == sum(target[0].size for target in targets) and not any(np.isnan(target).any() for target in targets):
-        problem.solved |= noises
+    targets = [problem.solving.targets[name] for name in sites]
+    return size == sum(target[0].size for target in targets) and not any(np.isnan(target).any() for target in targets)
 
 
 def _equation(trials: list[Trial], least: Means) -> Equation | None:
@@ -120,10 +135,8 @@ def _equation(trials: list[Trial], least: Means) -> Equation | None:
     return replace(best, affine=best.affine and least <= Means.LINE, slope=slope, rivals=len(trials) > 1)
 
 
-def _search(problem: Problem, name: str, own: list[str], trials: list[Trial], sources: set[str]) -> Search | None:
+def _noises_to_search(problem: Problem, name: str, own: list[str], trials: list[Trial], sources: set[str]) -> list[str]:
+    if not all(map(problem.has_noise, sources)):
+        return []
     elementwise = [trial.equation.noise for trial in trials if trial.is_elementwise]
-    noises = elementwise if problem.sites[name].shape else own[:MAX_AXES]
-    if not noises or not all(map(problem.has_noise, sources)):
-        return None
-    is_monotone = len(trials) >= len(noises) and all(trial.is_monotone for trial in trials)
-    return Search(problem, name, noises, sorted(sources.difference(noises)), is_monotone)
+    return elementwise if problem.sites[name].shape else own[:MAX_AXES]

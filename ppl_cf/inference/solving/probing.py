@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl_cf.inference.particles import Particles, tiled
+from ppl_cf.inference.particles import Particles, Run, tiled
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.model.program import Arrays
 
 
-def run_at(problem: Problem, units: Particles, points: dict[str, np.ndarray], solved: Arrays) -> Arrays:
+def run_at(problem: Problem, particles: Particles, points: dict[str, np.ndarray], solved: Arrays) -> Run:
     """`points` holds some sites' normal noise, by point, unit and element. The record has a row for each pair."""
     count = len(next(iter(points.values())))
-    trial = units.repeated(count)
+    trial = particles.repeated(count)
     noise = {(name, FACTUAL): z.reshape(len(trial), *z.shape[2:]) for name, z in points.items()}
     evidence = problem.evidence_of(trial.group) | tiled(solved, count)
     return run_conditioned(problem, replace(trial, noise=trial.noise | noise), evidence)
 
 
-def computed(run: Arrays, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def computed(run: Run, name: str, shape: tuple[int, ...]) -> np.ndarray:
     """What an observed site's mechanism gave, by point, unit and element. NaN if no run reached it."""
-    return run["computed", name].reshape(shape) if ("computed", name) in run else np.full(shape, np.nan)
+    return run.computed[name].reshape(shape) if name in run.computed else np.full(shape, np.nan)

@@ -1,6 +1,7 @@
 """Trial runs that show how a problem can be made easier: what to solve for or sum out, and which plate to split."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -8,9 +9,9 @@ from ppl_cf.errors import Error, ModelError
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.solving.equations import Lessons, plan_solving
-from ppl_cf.inference.solving.inversion import Equation, Solver
-from ppl_cf.inference.steps import abduct, predict, run_conditioned
+from ppl_cf.inference.solving.equations import Findings, plan_solving
+from ppl_cf.inference.solving.inversion import Equation, choose, draw_beforehand
+from ppl_cf.inference.steps import abduct, predict_all, run_conditioned
 from ppl_cf.language.question import show
 from ppl_cf.language.terms import Operation, variables
 from ppl_cf.model.structure import reach
@@ -18,16 +19,15 @@ from ppl_cf.model.structure import reach
 MAX_OPTIONS = 16
 
 
-def prepare(problem: Problem, lessons: Lessons | None = None) -> Problem:
+def prepare(problem: Problem, findings: Findings) -> Problem:
     """Set the problem up to solve its continuous evidence, and to treat a plate's independent parts one by one."""
     rng = np.random.default_rng(0)  # these runs choose a route; they are not part of any estimate
-    plan_solving(problem, lessons or Lessons(), rng)
+    problem = replace(problem, solving=plan_solving(problem, findings, rng), trusts_noise=findings.trusts_noise)
     _refuse_equations(problem, rng)
-    _split_plate(problem, rng)
-    return problem
+    return _split_plate(problem, rng)
 
 
-def sum_out_own_noise(problem: Problem) -> None:
+def with_own_noise_summed_out(problem: Problem) -> Problem:
     """For samplers: where an observed site has a discrete noise to itself, draw only the values that fit."""
     sites, children = problem.sites, problem.structure.children()
     finite = []
@@ -42,11 +42,17 @@ def sum_out_own_noise(problem: Problem) -> None:
             for site in own
             if site.probs is not None and site.shape == sites[name].shape and site.categories <= MAX_OPTIONS
         ]
-        if own and sites[name].kind == "deterministic" and name not in problem.tolerances and not own[0].event_dim:
+        if (
+            own
+            and sites[name].kind == "deterministic"
+            and name not in problem.solving.tolerances
+            and not own[0].event_dim
+        ):
             finite.append(Equation(name, own[0].name))
-    if finite:
-        solver = problem.solve if isinstance(problem.solve, Solver) else Solver(problem)
-        problem.solve = replace(solver, finite=finite)
+    if not finite:
+        return problem
+    stages = (*(problem.solving.stages or [draw_beforehand]), partial(choose, finite))
+    return replace(problem, solving=replace(problem.solving, stages=stages))
 
 
 def _refuse_equations(problem: Problem, rng: np.random.Generator) -> None:
@@ -54,41 +60,36 @@ def _refuse_equations(problem: Problem, rng: np.random.Generator) -> None:
     for event in problem.events:
         is_equation = isinstance(event, Operation) and event.operator == "=="
         if is_equation and any(problem.has_continuous_cause(variable.name) for variable in variables(event)):
-            units = _predict_all(problem, abduct(problem, problem.trial_units(rng, 64)))
-            left, right = map(units.evaluate, event.operands)  # type: ignore[union-attr]
-            gaps = (left.reshape(len(units), -1) - right.reshape(len(units), -1))[:, 0].round(9)
-            if len(np.unique(gaps)) > 0.9 * len(units) and (gaps != gaps.round()).any():
+            particles = predict_all(problem, abduct(problem, problem.trial_particles(rng, 64)))
+            left, right = map(particles.evaluate, event.operands)  # type: ignore[union-attr]
+            gaps = (left.reshape(len(particles), -1) - right.reshape(len(particles), -1))[:, 0].round(9)
+            if len(np.unique(gaps)) > 0.9 * len(particles) and (gaps != gaps.round()).any():
                 raise ModelError(
                     f"The evidence {show(event)} is an exact equation in continuous quantities, which can be treated "
                     "only for one site in the factual world. Make it a site of the model, or observe an interval."
                 )
 
 
-def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
+def _split_plate(problem: Problem, rng: np.random.Generator) -> Problem:
     """If all that is uncertain lies in one plate, its parts are separate, small problems."""
     sites, children = problem.sites, problem.structure.children()
     needed = set().union(*problem.scope.needed.values())
     free = {name for name, _ in problem.free_noise()}
     sizes = {sites[name].shape[:1] if sites[name].in_plate else () for name in free}
-    if (
-        len(sizes) != 1
-        or sizes & {(), (1,)}
-        or not all(map(problem.has_noise, free))
-        or getattr(problem.solve, "entangled", None)
-    ):
-        return
+    if len(sizes) != 1 or sizes & {(), (1,)} or not all(map(problem.has_noise, free)) or problem.solving.is_entangled:
+        return problem
     size = sizes.pop()
-    uncertain = reach(free | problem.solved, children.__getitem__) & needed
+    uncertain = reach(free | problem.solving.solved, children.__getitem__) & needed
     asked = {variable.name for term in (problem.question.target, *problem.events) for variable in variables(term)}
     if any(sites[name].shape[:1] != size for name in uncertain) or any(
         sites[name].shape not in ((), size) for name in asked
     ):
-        return
+        return problem
     if not any(variable.name in uncertain for variable in variables(problem.question.target)):
-        return
+        return problem
 
     # A plate only promises independence, so test it: redraw some parts, and the others must not move.
-    first, second = (_far_and_near(problem.trial_units(rng, 128), rng) for _ in range(2))
+    first, second = (_far_and_near(problem.trial_particles(rng, 128), rng) for _ in range(2))
     kept = rng.random((len(first), *size)) < 0.5
     mixed = {
         key: np.where(kept.reshape(*kept.shape, *(1,) * (noise.ndim - 2)), noise, second.noise[key])
@@ -96,37 +97,36 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> None:
         else noise
         for key, noise in first.noise.items()
     }
-    problem.parts, problem.per_part = size[0], uncertain | {name for name in asked if sites[name].shape}
+    split = replace(
+        problem, parts=size[0], per_part=frozenset(uncertain | {name for name in asked if sites[name].shape})
+    )
     try:
-        runs = [_run_all_worlds(problem, units) for units in (first, replace(first, noise=mixed))]
+        runs = [_run_all_worlds(split, particles) for particles in (first, replace(first, noise=mixed))]
     except Error:  # it cannot run that far out, so the usual units will have to do
         near = np.arange(0, len(first), 2)
-        runs = [_run_all_worlds(problem, units.take(near)) for units in (first, replace(first, noise=mixed))]
+        runs = [_run_all_worlds(split, particles.take(near)) for particles in (first, replace(first, noise=mixed))]
         kept = kept[near]
     for world, run in runs[0].runs.items():
-        for key, values in run.items():
-            moves = key == "log_weight" or (isinstance(key, tuple) and key[0] != "reached" and key[1] in uncertain)
+        again = runs[1].runs[world].flattened()
+        for (part, name), values in run.flattened().items():
+            moves = part == "log_weight" or (part not in ("reached", "observed") and name in uncertain)
             if moves and not np.allclose(
-                values[kept], runs[1].runs[world].get(key, values)[kept], rtol=1e-6, atol=0, equal_nan=True
+                values[kept], again.get((part, name), values)[kept], rtol=1e-6, atol=0, equal_nan=True
             ):
-                problem.parts, problem.per_part = 1, set()
-                return
+                return problem
+    return split
 
 
-def _far_and_near(units: Particles, rng: np.random.Generator) -> Particles:
+def _far_and_near(particles: Particles, rng: np.random.Generator) -> Particles:
     """Move every other unit into the tails, where parts may meet at a shared limit that the prior seldom reaches."""
-    shifts = rng.uniform(-7, 7, (len(units.noise), len(units))) * (np.arange(len(units)) % 2)
+    shifts = rng.uniform(-7, 7, (len(particles.noise), len(particles))) * (np.arange(len(particles)) % 2)
     return replace(
-        units, noise={key: (z.T + shift).T for (key, z), shift in zip(units.noise.items(), shifts, strict=True)}
+        particles, noise={key: (z.T + shift).T for (key, z), shift in zip(particles.noise.items(), shifts, strict=True)}
     )
 
 
-def _run_all_worlds(problem: Problem, units: Particles) -> Particles:
-    units = replace(units, runs={FACTUAL: run_conditioned(problem, units, problem.evidence_of(units.group))})
-    return _predict_all(problem, units)
-
-
-def _predict_all(problem: Problem, units: Particles) -> Particles:
-    for world in problem.worlds:
-        units = predict(problem, units, world)
-    return units
+def _run_all_worlds(problem: Problem, particles: Particles) -> Particles:
+    particles = replace(
+        particles, runs={FACTUAL: run_conditioned(problem, particles, problem.evidence_of(particles.group))}
+    )
+    return predict_all(problem, particles)

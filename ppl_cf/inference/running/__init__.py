@@ -1,0 +1,1 @@
+"""Running one world for a batch of particles."""

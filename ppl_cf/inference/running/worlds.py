@@ -1,0 +1,113 @@
+"""Gather what goes into a run of one world, and run it for a batch of particles."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from ppl_cf.errors import QueryError
+from ppl_cf.inference.particles import Particles, Run
+from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.running.handlers import Finished, Inputs, Mechanisms
+from ppl_cf.inference.scope import FACTUAL
+from ppl_cf.language.terms import Constant, Variable, World
+from ppl_cf.model.program import Arrays, Tensors, blame_model
+
+
+def run_world(
+    problem: Problem,
+    particles: Particles,
+    world: World,
+    run: Callable[[Mechanisms, Inputs], None],
+    evidence: Arrays | None = None,
+    action: Arrays | None = None,
+) -> Run:
+    """Call `run` for each particle, with that particle's inputs, and collect the records."""
+    inputs = Inputs(replayed=_exogenous_values(problem, particles, world), evidence=evidence or {})
+    complete = {name for name, array in (inputs.replayed | inputs.evidence).items() if not _has_gaps(array)}
+    if not world:
+        complete |= problem.known - problem.evidence.keys()
+    _add_noise(inputs, problem, particles, world, complete)
+    for name, values in (action or {}).items():
+        # In the site's own dtype: a bool where the model expects a number would index as a mask.
+        inputs.action[name] = problem.sites[name].cast(torch.tensor(np.nan_to_num(values))).numpy()
+        if name in problem.scope.set_in_part[world]:
+            inputs.left_alone[name] = np.isnan(values)
+
+    def one_particle(tensors: Tensors) -> Tensors:
+        own = Inputs.unflattened(tensors)
+        mechanisms = Mechanisms(problem, world, own, complete)
+        with suppress(Finished):
+            run(mechanisms, own)
+        return mechanisms.finish().flattened()
+
+    when = f"with {', '.join(repr(name) for name in inputs.action)} set" if world else "in the factual world"
+    with blame_model(when, "Check that its mechanisms accept the values in the query."):
+        record = Run.unflattened(problem.structure.run_units(one_particle, inputs.flattened(), len(particles)))
+    for name in problem.scope.varying[world] - record.value.keys():  # sites that no run reached
+        if problem.sites[name].kind != "factor":
+            record.value[name] = np.full((len(particles), *problem.sites[name].shape), np.nan)
+    for name, values in (action or {}).items():  # as they were given, whatever the site's dtype made of them
+        if name in inputs.left_alone and name in problem.scope.needed[world]:
+            values = np.where(np.isnan(values), particles.with_run(world, record).value(Variable(name, world)), values)
+        record.value[name] = np.asarray(values)
+    return record
+
+
+def _has_gaps(array: np.ndarray) -> bool:
+    return bool(np.isnan(array.max(initial=0)))
+
+
+def _exogenous_values(problem: Problem, particles: Particles, world: World) -> Arrays:
+    """The random sites to replay: those that the action cannot reach, and any whose response has been chosen."""
+    unreached = problem.scope.needed[world] - problem.scope.varying[world]
+    values = {name: particles.value(Variable(name)) for name in unreached if problem.sites[name].kind == "random"}
+    return values | {name: array for (name, where), array in particles.chosen.items() if where == world}
+
+
+def _add_noise(inputs: Inputs, problem: Problem, particles: Particles, world: World, complete: set[str]) -> None:
+    """The noise for this world, and what earlier worlds have settled."""
+    factual = particles.runs[FACTUAL] if world else Run()
+    for name in problem.scope.needed[world]:
+        noise = factual.noise.get(name, particles.noise.get(problem.noise_key(name, world)))
+        if noise is not None and not (world and name in complete):
+            inputs.noise[name] = noise
+        if world and name in problem.observed and not problem.sites[name].discrete:
+            inputs.factual[name] = factual.value[name]
+        if earlier := earlier_runs(problem, particles, name, world):
+            inputs.settings[name] = np.stack([run.setting[name] for run in earlier], axis=1)
+            inputs.responses[name] = np.stack([run.response[name] for run in earlier], axis=1)
+
+
+def earlier_runs(problem: Problem, particles: Particles, name: str, world: World) -> list[Run]:
+    """The runs before this world's in which a site that hides its noise has responded."""
+    worlds = problem.hidden.get(name, [])
+    earlier = worlds[: worlds.index(world)] if world in worlds else []
+    return [particles.runs[other] for other in earlier if name in particles.runs[other].setting]
+
+
+def action_values(problem: Problem, particles: Particles, world: World) -> Arrays:
+    """The value that each particle's intervened sites are set to, in the sites' shapes."""
+    action = {}
+    for name, term in world:
+        values = np.array([term.value], dtype=float) if isinstance(term, Constant) else particles.evaluate(term)
+        action[name] = fit_shape(values, name, problem.sites[name].shape, len(particles))
+        if not np.isfinite(action[name][particles.alive]).all():
+            raise QueryError(
+                f"The value set for {name!r} is sometimes undefined: it divides by zero, or reads a site that the "
+                "run does not reach. Rule those cases out with given=."
+            )
+    return action
+
+
+def fit_shape(values: np.ndarray, name: str, shape: tuple[int, ...], rows: int) -> np.ndarray:
+    """Broadcast rows of values to a site's shape."""
+    given = values.shape[1:]
+    try:
+        return np.broadcast_to(values.reshape(len(values), *(1,) * (len(shape) - len(given)), *given), (rows, *shape))
+    except ValueError:
+        raise QueryError(
+            f"The site {name!r} has shape {shape}, but its value has shape {given}. Give one of its shape. For an "
+            "action that differs by row, write it in terms of the row, as in Y(X=2 * X + 1)."
+        ) from None
