@@ -74,7 +74,7 @@ def _query(options: argparse.Namespace) -> None:
         print(answer)
         return
     record = {
-        "query": answer.question.text,
+        "query": answer.question.asked,
         "mean": answer.mean,
         "mcse": answer.mcse,
         "method": answer.method,
@@ -100,12 +100,16 @@ def _compare(options: argparse.Namespace) -> None:
         num_samples=options.num_samples,
         seed=options.seed,
     )
-    print(comparison.table.to_json(orient="records", double_precision=15) if options.json else comparison)
+    table = comparison.table.assign(assumptions=[comparison.reference.assumptions] * len(comparison.table))
+    print(table.to_json(orient="records", double_precision=15) if options.json else comparison)
 
 
 def _bounds(options: argparse.Namespace) -> None:
     bounds = _load(options).bounds(options.target, given=_given(options))
-    print(json.dumps({"lower": bounds.lower, "upper": bounds.upper, "sharp": bounds.sharp}) if options.json else bounds)
+    record: dict[str, Any] = {"lower": bounds.lower, "upper": bounds.upper, "sharp": bounds.sharp}
+    if bounds.assumptions:
+        record["assumptions"] = bounds.assumptions
+    print(json.dumps(record) if options.json else bounds)
 
 
 def _given(options: argparse.Namespace) -> str | None:

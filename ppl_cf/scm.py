@@ -18,6 +18,7 @@ from ppl_cf.inference.methods import NAMES
 from ppl_cf.inference.task import Request
 from ppl_cf.isolation import isolated, peek_seed, resolve_seed
 from ppl_cf.language.question import Given, Query, world_of
+from ppl_cf.language.states import SpeltStates
 from ppl_cf.model.networks import read_network
 from ppl_cf.model.program import Program
 from ppl_cf.results.answer import Answer
@@ -90,7 +91,7 @@ class SCM(Report):
     def from_network(cls, path_or_pgmpy_model: Any, noise: Noise = None) -> SCM:
         """Read a Bayesian network from a BIF, XMLBIF, XDSL or Hugin file, or from a pgmpy model.
 
-        State names are kept. Files need pgmpy, which is in the `networks` extra.
+        State names are kept. One called yes or true counts as 1, no or false as 0, and a numeral as its number.
 
         Examples
         --------
@@ -98,7 +99,7 @@ class SCM(Report):
         >>> scm.query("lung(smoke='no') == 'yes'", given={"smoke": "yes", "lung": "yes"})  # doctest: +SKIP
         """
         network = read_network(path_or_pgmpy_model)
-        return cls(network, noise=noise, states=network.states)
+        return cls(network, noise=noise, states={name: SpeltStates(names) for name, names in network.states.items()})
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -237,7 +238,8 @@ class SCM(Report):
         session = self._session()
         question = session.question(target, do, given)
         question = check_request(question, time_limit)
-        return bounds_of(question.text, [session.run(lambda: model_extremes(session.structure, question, time_limit))])
+        extremes = session.run(lambda: model_extremes(session.structure, question, time_limit))
+        return bounds_of(question.text, [extremes], question.assumptions)
 
     def sample(self, n: int, do: Do = None, seed: int | None = None) -> pd.DataFrame:
         """Simulate `n` units, with one column for each site or element. What the model observes is drawn afresh.

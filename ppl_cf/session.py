@@ -24,9 +24,11 @@ from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.inference.task import Request
 from ppl_cf.isolation import building, callers_dtype, isolated
 from ppl_cf.language.question import Given, Query, Question, ask, show
+from ppl_cf.language.states import SpeltStates
 from ppl_cf.language.terms import (
     Constant,
     Operation,
+    Recode,
     Term,
     Variable,
     all_variables,
@@ -65,7 +67,10 @@ class Session:
             self.fingerprint = fingerprint(program)
         if before is None or before != self.fingerprint:  # it may hold a random generator of its own
             self.run(self.structure.check_repeatable)
-        self.states = {name: [str(label) for label in labels] for name, labels in states.items()}
+        self.states = {
+            name: labels if isinstance(labels, SpeltStates) else [str(label) for label in labels]
+            for name, labels in states.items()
+        }
         self._check_settings(states, draws)
         self._vocabulary = Vocabulary(())
 
@@ -181,7 +186,9 @@ class Session:
 
         target = question.target
         background = Background(
-            partial(self.vocabulary.label, target.name if isinstance(target, Variable) else ""),
+            partial(self.vocabulary.target_label, target),
+            self.vocabulary.gives_positions(target),
+            self.vocabulary.quantities,
             self._domain(target),
             self.structure.draws,
             self.chains,
@@ -222,6 +229,8 @@ class Session:
 
     def _domain(self, target: Term) -> list[float]:
         """The values that the target's table of probabilities always lists."""
+        if isinstance(target, Operation) and isinstance(target.operator, Recode):
+            return list(target.operator.new)
         if not isinstance(target, Variable):
             return [0.0, 1.0] if is_event(target) else []
         structure, site = self.structure, self.structure.sites[target.name]

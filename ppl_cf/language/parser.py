@@ -7,6 +7,7 @@ import re
 from itertools import pairwise
 
 from ppl_cf.errors import QueryError
+from ppl_cf.language.recoding import as_quantity
 from ppl_cf.language.terms import Constant, Operation, Term, Variable
 from ppl_cf.language.vocabulary import Vocabulary
 
@@ -34,12 +35,12 @@ def parse(text: str, vocabulary: Vocabulary) -> Term:
     if not isinstance(text, str):
         raise QueryError(f"A query is text, such as 'Y(X=1)'; got {text!r}.")
     if text in vocabulary.names:
-        return Variable(text)
+        return as_quantity(Variable(text), vocabulary)
     if len(text) > MAX_LENGTH:
         raise QueryError(
             f"The query has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Use a dict for long evidence."
         )
-    return _Parser(text, vocabulary).parse()
+    return as_quantity(_Parser(text, vocabulary).parse(), vocabulary)
 
 
 class _Parser:
@@ -124,8 +125,8 @@ class _Parser:
         raise self.error("it uses something that is not part of the language")
 
     def constant(self, literal: float | str, value_of: str | None) -> Constant:
-        if value_of is not None and not math.isnan(number := self.vocabulary.number(value_of, literal)):
-            return Constant(number)
+        if value_of is not None and (constant := self.vocabulary.literal(value_of, literal)):
+            return constant
         if isinstance(literal, str):
             raise self.error(f"the state {literal!r} belongs to no variable", "Write it like X == 'high'.")
         if abs(literal) > 1e300 or math.isnan(literal):

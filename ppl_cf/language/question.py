@@ -11,7 +11,19 @@ import pandas as pd
 from ppl_cf.data.frames import as_frame, is_table
 from ppl_cf.errors import ImpossibleEvidenceError, QueryError, listing
 from ppl_cf.language.parser import parse, quote
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, conjuncts, in_float64, same, variables
+from ppl_cf.language.terms import (
+    Constant,
+    Operation,
+    Recode,
+    Term,
+    Variable,
+    World,
+    conjuncts,
+    in_float64,
+    same,
+    subject,
+    variables,
+)
 from ppl_cf.language.vocabulary import Vocabulary
 
 
@@ -36,14 +48,20 @@ class Question:
     index: pd.Index | None = None  # the rows' labels, when the evidence was a table
     target_text: str = ""
     given_text: str = ""
+    assumptions: tuple[str, ...] = ()  # which labels it treats as their positions
 
     @property
     def rows(self) -> int:
         return 1 if self.index is None else len(self.index)
 
     @property
-    def text(self) -> str:
+    def asked(self) -> str:
         return f"{self.target_text} given {self.given_text}" if self.given_text else self.target_text
+
+    @property
+    def text(self) -> str:
+        """A title that can stand without the list of assumptions."""
+        return f"[states by position] {self.asked}" if self.assumptions else self.asked
 
     def evidence(self) -> tuple[Term, ...]:
         """All the evidence of a single row, as events."""
@@ -74,11 +92,12 @@ class Question:
 
 def ask(target: str | Query, do: Mapping[str, Any] | None, given: Given, vocabulary: Vocabulary) -> Question:
     """Check and combine the arguments of a query."""
-    query = target if isinstance(target, Query) else Query(target)
+    query, vocabulary = target if isinstance(target, Query) else Query(target), vocabulary.for_question()
     term, target_text = parse(query.target, vocabulary), query.target.strip()
     if world := world_of(do, vocabulary):
         action = ", ".join(f"{quote(name)}={_show_value(name, value, vocabulary)}" for name, value in world)
-        target_text = f"{quote(term.name)}({action})" if isinstance(term, Variable) else f"{target_text} had {action}"
+        variable = subject(term)
+        target_text = f"{quote(variable.name)}({action})" if variable else f"{target_text} had {action}"
         term = _moved(term, world)
 
     observed, index, description = _factual_values(given, vocabulary)
@@ -88,7 +107,7 @@ def ask(target: str | Query, do: Mapping[str, Any] | None, given: Given, vocabul
     for text in texts:
         for event in conjuncts(parse(text, vocabulary)):
             question = _with_event(question, event)
-    return question
+    return replace(question, assumptions=tuple(vocabulary.notes.values()))
 
 
 def world_of(do: Mapping[str, Any] | None, vocabulary: Vocabulary) -> World:
@@ -103,7 +122,7 @@ def world_of(do: Mapping[str, Any] | None, vocabulary: Vocabulary) -> World:
         numbers = vocabulary.numbers(name, value)
         if np.isnan(numbers).any():
             raise QueryError(f"do gives {name!r} the missing value {value!r}. Give a value, or leave {name!r} out.")
-        world[name] = _constant(numbers)
+        world[name] = _constant(numbers) if numbers.ndim else vocabulary.constant(name, float(numbers))
     return tuple(sorted(world.items()))
 
 
@@ -177,7 +196,11 @@ def _show_value(name: str, term: Term, vocabulary: Vocabulary) -> str:
 
 
 def show(term: Term) -> str:
-    """A term as query text, with numbers for states."""
+    """A term as query text."""
+    if isinstance(term, Operation) and isinstance(term.operator, Recode):
+        return show(term.operands[0])
+    if isinstance(term, Constant) and term.state:
+        return repr(term.state)
     if isinstance(term, Constant):
         return f"{term.value:.12g}" if isinstance(term.value, float) else "[...]"
     if isinstance(term, Variable):
@@ -185,7 +208,9 @@ def show(term: Term) -> str:
         return f"{quote(term.name)}({action})" if action else term.name
     if not isinstance(term, Operation):
         return "..."
-    parts = [f"({show(part)})" if isinstance(part, Operation) else show(part) for part in term.operands]
+    parts = [
+        f"({show(part)})" if isinstance(part, Operation) and not subject(part) else show(part) for part in term.operands
+    ]
     if len(parts) == 1:
         return f"-{parts[0]}" if term.operator == "neg" else f"not {parts[0]}"
     return f" {term.operator} ".join(parts)

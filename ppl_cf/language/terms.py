@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 
 import numpy as np
@@ -11,9 +11,11 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True)
 class Constant:
-    """A number, or nested tuples of numbers for a vector site."""
+    """A number, or nested tuples of numbers for a vector site. The position of a state knows whose, and its name."""
 
     value: float | tuple
+    state_of: str = field(default="", compare=False)
+    state: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +27,23 @@ class Variable:
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
-    """One of `OPERATORS`. Those that take two operands fold over any more, from the left."""
+class Recode:
+    """An operator that turns each of the `old` values into a `new` one, and any other into `otherwise`."""
 
-    operator: str
+    old: tuple[float, ...]
+    new: tuple[float, ...]
+    otherwise: float = np.inf
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        found = [same(values, old) for old in self.old]
+        return np.select([*found, np.isnan(values)], [*self.new, np.nan], self.otherwise)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A `Recode` or one of `OPERATORS`. Those that take two operands fold over any more, from the left."""
+
+    operator: str | Recode
     operands: tuple[Term, ...]
     in_float64: bool = False  # whether no float32 rounding has touched the operands
 
@@ -93,7 +108,7 @@ OPERATORS = COMPARISONS | LOGIC | {"+": np.add, "neg": np.negative, "*": np.mult
 
 def apply(operation: Operation, *operands: np.ndarray) -> np.ndarray:
     """Apply an operation's operator to arrays of floats. Events come back as 0 and 1."""
-    function = OPERATORS[operation.operator]
+    function = operation.operator if isinstance(operation.operator, Recode) else OPERATORS[operation.operator]
     if operation.operator in COMPARISONS:
         function = partial(function, equal=_same_in_float64 if operation.in_float64 else same)
     with np.errstate(all="ignore"):
@@ -128,6 +143,13 @@ def sets_in_part(term: Term) -> bool:
 def is_event(term: Term) -> bool:
     """Whether the term is true or false, not a quantity."""
     return isinstance(term, Operation) and (term.operator in COMPARISONS or term.operator in LOGIC)
+
+
+def subject(term: Term) -> Variable | None:
+    """The variable that a term is, or whose states it turns into numbers."""
+    if isinstance(term, Operation) and isinstance(term.operator, Recode):
+        term = term.operands[0]
+    return term if isinstance(term, Variable) else None
 
 
 def variables(term: Term) -> Iterator[Variable]:

@@ -1,10 +1,11 @@
 """The names that a query may use, and the numbers behind users' values."""
 
+import copy
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ from ppl_cf.data import cells
 from ppl_cf.data.columns import distinct
 from ppl_cf.data.frames import as_series, name_key
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
+from ppl_cf.language.states import SpeltStates
+from ppl_cf.language.terms import Constant, Recode, Term, same, subject
 
 _NUMERAL = re.compile(r"-?\d+(\.\d*)?")
 _TRUTH_WORDS = {True: ("true", "yes"), False: ("false", "no")}
@@ -24,6 +27,17 @@ class Vocabulary:
     def __init__(self, names: Iterable[str], states: Mapping[str, Sequence[str]] | None = None) -> None:
         self.names = dict.fromkeys(names)
         self.states = {name: list(labels) for name, labels in (states or {}).items()}
+        self.spelt = {name: labels for name, labels in (states or {}).items() if isinstance(labels, SpeltStates)}
+        self.notes: dict[str, str] = {}
+
+    def for_question(self) -> Self:
+        """A copy whose `notes` will say which variables one question uses by position."""
+        fresh = copy.copy(self)
+        fresh.notes = {}
+        return fresh
+
+    def used_by_position(self, name: str) -> None:
+        self.notes[name] = self.spelt[name].note(name)
 
     @cached_property
     def _by_normal_form(self) -> dict[str, str]:
@@ -47,15 +61,46 @@ class Vocabulary:
         labels = self.states.get(name, ())
         return labels[int(value)] if 0 <= value < len(labels) else int(value)
 
+    def target_label(self, target: Term, value: float) -> Any:
+        """How to show a value of a query's target."""
+        name = variable.name if (variable := subject(target)) else ""
+        if variable is not target and name and (found := same(np.array(self.spelt[name].numbers), value)).any():
+            value = float(found.argmax())
+        return self.label(name, value)
+
+    def gives_positions(self, target: Term) -> bool:
+        """Whether a target's values are only the positions of named states."""
+        name = variable.name if (variable := subject(target)) else ""
+        return name in self.states and not (name in self.spelt and self.spelt[name].are_quantities)
+
+    def quantities(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A site's values as the numbers that its states count as."""
+        return Recode(states.positions, states.numbers)(values) if (states := self.spelt.get(name)) else values
+
+    def constant(self, name: str, number: float) -> Constant:
+        """One of a site's values, as a term."""
+        return Constant(number, name, self.label(name, number)) if name in self.spelt else Constant(number)
+
+    def literal(self, name: str, value: float | str) -> Constant | None:
+        """What a query writes beside a variable, as in `B > 3` or `B(A='yes')`. None if it is no value at all."""
+        states = self.spelt.get(name)
+        if states and not isinstance(value, str) and (states.are_quantities or set(states.spelt) == {None}):
+            return None  # a plain number, which need not be a state
+        number = self.number(name, value)
+        return None if math.isnan(number) else self.constant(name, number)
+
     def number(self, name: str, value: Any) -> float:
         """The number behind one value of a variable. NaN stands for a missing one."""
         labels = self.states.get(name, [])
         if isinstance(value, str):
-            return self._state_number(name, value, labels)
+            spelt = cells.quantity(value) if name in self.spelt and cells.find(value, labels) is None else None
+            if spelt is None or spelt not in self.spelt[name].spelt:
+                return self._state_number(name, value, labels)
+            value = spelt  # such as "0.50" for the state "0.5"
         if cells.is_missing(value):
             return np.nan
-        if isinstance(value, (bool, np.bool_)):
-            # In networks, "yes" and "TRUE" often come first: True must not mean the second state.
+        if isinstance(value, (bool, np.bool_)) and name not in self.spelt:
+            # Where "yes" is listed first, True must not mean the second state.
             words = [at for at, label in enumerate(labels) if label.casefold() in _TRUTH_WORDS[bool(value)]]
             return float(words[0] if words else value)
         try:
@@ -64,6 +109,11 @@ class Vocabulary:
             raise QueryError(f"The value for {name!r} must be a number or a state name; got {value!r}.") from None
         if math.isinf(number):
             raise QueryError(f"The value for {name!r} must be finite; got {value!r}.")
+        if states := self.spelt.get(name):
+            position = states.position(name, number)
+            if states.spelt[position] is None:
+                self.used_by_position(name)
+            return float(position)
         if labels and self._may_mean_a_name(number, labels):
             raise QueryError(
                 f"{number:g} is ambiguous for {name!r}, whose states are named {listing(labels)}: a number means "

@@ -47,7 +47,8 @@ def plot_answer(answer: Answer, ax: Axes | None) -> Axes:
                 solid_capstyle="butt",
             )
             ax.legend(frameon=False)
-    ax.set_title(plain(answer.question.text))
+    only_labels = _is_single(answer) and answer.background.gives_positions and not answer.background.parameters
+    ax.set_title(plain(answer.question.asked if only_labels else answer.question.text))
     return ax
 
 

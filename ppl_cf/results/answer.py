@@ -32,6 +32,8 @@ class Background:
     """What an answer needs to know of the model that gave it."""
 
     label: Callable[[float], Any]  # how to show a value of the target
+    gives_positions: bool  # whether its values only number some named states
+    quantities: Callable[[str, np.ndarray], np.ndarray]  # what the values of a site count as
     domain: Sequence[float]  # values to list even if they have no chance
     parameters: dict[str, np.ndarray]  # the posterior draws
     chains: int
@@ -69,7 +71,7 @@ class Answer(Report):
         refusal: str | None = None,
     ) -> None:
         self.question, self.estimate, self.background = question, estimate, background
-        self.method, self.assumptions = estimate.method, list(estimate.assumptions)
+        self.method, self.assumptions = estimate.method, [*estimate.assumptions, *question.assumptions]
         self._row_of, self._refusal = row_of, refusal
         self._draw_count = len(next(iter(background.parameters.values()), [None]))
 
@@ -207,6 +209,8 @@ class Answer(Report):
         table = (
             np.bincount(cells.ravel(), weights.ravel(), minlength=size).reshape(-1, len(distinct)) / self._draw_count
         )
+        if sorted(self.background.domain) == distinct.tolist():  # states stay in the order of their list
+            table, distinct = table[:, distinct.searchsorted(self.background.domain)], np.array(self.background.domain)
         labels = pd.Index(
             [self.background.label(float(f"{value:.15g}")) for value in distinct], name=self.question.target_text
         )
@@ -247,7 +251,8 @@ class Answer(Report):
         """
         label, background = self.question.target_text, self.background
         if background.parameters:
-            return answer_to_arviz({label: self.draws} | background.parameters, background.chains, self.question)
+            by_draw = {label: self.draws} | background.parameters
+            return answer_to_arviz(by_draw, background.chains, self.question, background.quantities)
         estimate = self._distribution()
         if self.question.index is None and not estimate.joint:
             try:
@@ -258,7 +263,10 @@ class Answer(Report):
         arrays = {label: draws.pop("")} | {name: values for name, values in draws.items() if name != label}
         rows = 0 if self.question.index is None else self._row_of
         return answer_to_arviz(
-            {name: np.moveaxis(values, 0, 1)[:, rows] for name, values in arrays.items()}, chains, self.question
+            {name: np.moveaxis(values, 0, 1)[:, rows] for name, values in arrays.items()},
+            chains,
+            self.question,
+            background.quantities,
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -284,7 +292,7 @@ class Answer(Report):
         if self._why_no_mean:
             blocks.append(f"no mean: {self._why_no_mean}")
         elif isinstance(self.mean, float):
-            word = "mean position" if isinstance(self.background.label(0), str) else "mean"
+            word = "mean position" if self.background.gives_positions else "mean"
             blocks.append(
                 f"{'probability' if is_event(self.question.target) else word} {with_error(self.mean, self.mcse)}"
             )
@@ -304,7 +312,7 @@ class Answer(Report):
         exactness = f"exact for each of {self._draw_count:,} posterior draws" if self.background.parameters else "exact"
         blocks.append(f"method {self.method}: {', '.join([exactness] * self.is_exact + checks)}")
         blocks += [f"failed its diagnostics: {why}" for why in list(self.estimate.failures.values())[:1]]
-        return self.question.text, blocks + [f"assumes {assumption}" for assumption in self.assumptions]
+        return self.question.asked, blocks + [f"assumes {assumption}" for assumption in self.assumptions]
 
     def _spread(self) -> list[Block]:
         if not self.has_distribution and not self.background.parameters:
