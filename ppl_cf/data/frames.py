@@ -45,10 +45,11 @@ def as_frame(
 
 def as_series(values: Any) -> Any:
     """Another library's column as a pandas Series, and a tensor as an array. Anything else is left as it is."""
-    if hasattr(values, "detach"):
-        return values.numpy(force=True)
+    values = _computed(values)
     if isinstance(values, pd.Series):
         return values
+    if hasattr(values, "detach"):
+        return values.numpy(force=True)
     column = nw.from_native(values, series_only=True, pass_through=True)
     return column.to_pandas() if isinstance(column, nw.Series) else values
 
@@ -71,7 +72,12 @@ def read_csv(path: str | os.PathLike[str]) -> pd.DataFrame:
     return as_frame(rows.iloc[1:].set_axis(header, axis=1).reset_index(drop=True), title=repr(str(path)))
 
 
+def _computed(data: Any) -> Any:
+    return data.compute() if hasattr(type(data), "__dask_graph__") else data
+
+
 def _to_pandas(data: Any, title: str) -> pd.DataFrame:
+    data = _computed(data)
     if isinstance(data, pd.DataFrame):
         return data
     if isinstance(data, str | os.PathLike):
