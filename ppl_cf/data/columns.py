@@ -146,7 +146,8 @@ def _parsed(column: pd.Series, name: str, required: bool) -> np.ndarray | None:
     if keys and all(map(spells_date, keys)):
         read[present], required = numbers(read_dates(keys, name), name), True
     else:
-        read[present] = (required and cells.truths(keys)) or [cells.number(key) for key in keys]
+        counts_as = cells.truths(keys) if required else None
+        read[present] = counts_as or np.array([cells.number(key) for key in keys], dtype=float)
     unread = [values[at] for at in present if np.isnan(read[at])]
     if not unread and (present or required or not values):
         return np.append(read, np.nan)[codes]

@@ -46,7 +46,7 @@ def read_dates(labels: Sequence[str], name: str) -> pd.Series:
         key=lambda dates: dates.isna().sum(),
     )
     if other.notna().all() and (best != other).any():
-        example = labels[np.argmax(best != other)]
+        example = labels[int(np.argmax(best != other))]
         raise DataError(
             f"Column {name!r} has ambiguous dates such as {example!r}: the day or the month could come first. {remedy}"
         )

@@ -108,7 +108,9 @@ OPERATORS = COMPARISONS | LOGIC | {"+": np.add, "neg": np.negative, "*": np.mult
 
 def apply(operation: Operation, *operands: np.ndarray) -> np.ndarray:
     """Apply an operation's operator to arrays of floats. Events come back as 0 and 1."""
-    function = operation.operator if isinstance(operation.operator, Recode) else OPERATORS[operation.operator]
+    if isinstance(operation.operator, Recode):
+        return operation.operator(*operands)
+    function = OPERATORS[operation.operator]
     if operation.operator in COMPARISONS:
         function = partial(function, equal=_same_in_float64 if operation.in_float64 else same)
     with np.errstate(all="ignore"):

@@ -79,7 +79,7 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
             )
         for element in np.ndindex(values.shape[1:]):
             label = f"{name}[{', '.join(map(str, element))}]" if element else name
-            columns[label] = _column(values[:, *element], session.states.get(name, []))
+            columns[label] = _column(values[:, *element], list(session.states.get(name, [])))
     return pd.DataFrame(columns)
 
 

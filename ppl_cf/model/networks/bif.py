@@ -79,6 +79,7 @@ def _table(block: Statement, states: Mapping[str, list[str]]) -> Table:
         if keyword == "default" and len(numbers) != math.prod(shape):
             default = probabilities(name, numbers, shape[-1:])
             continue
+        row: tuple[int, ...]
         if keyword:  # a whole table, in which the variable's own states run slowest
             row, chances = (), np.moveaxis(probabilities(name, numbers, (shape[-1], *shape[:-1])), 0, -1)
         else:
