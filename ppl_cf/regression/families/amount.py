@@ -4,16 +4,37 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from pyro.distributions import constraints
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
-from ppl_cf.regression.families.bounded import Bounded
 from ppl_cf.regression.families.family import Family, Parameters, expectation
 from ppl_cf.regression.families.hurdle import Hurdle
 from ppl_cf.regression.families.links import LOG_MEAN
 from ppl_cf.regression.families.normal import Bend, Normal
 
 _HEAVIEST_TAIL = 0.5  # with a heavier upper tail on the log scale, the mean would rest on values that are never seen
+
+
+class _LogNormal(Family):
+    """The exponential of the normal family."""
+
+    predictors, shapes, support = Normal.predictors, Normal.shapes, constraints.positive
+
+    def value(self, parameters: Parameters, noise: Tensor) -> Tensor:
+        return Normal().value(parameters, noise).exp()
+
+    def noise(self, parameters: Parameters, value: Tensor, spare: Tensor) -> Tensor:
+        return torch.where(value > 0, Normal().noise(parameters, _log(value), spare), -torch.inf)
+
+    def log_prob(self, parameters: Parameters, value: Tensor) -> Tensor:
+        return torch.where(value > 0, Normal().log_prob(parameters, _log(value)) - _log(value), -torch.inf)
+
+
+def _log(value: Tensor) -> Tensor:
+    """Zero where there is no logarithm, so that no gradient meets an infinity."""
+    return torch.where(value > 0, value, 1.0).log()
 
 
 @dataclass(frozen=True)
@@ -32,7 +53,7 @@ class Amount(Family):
 
     @property
     def _by_location(self) -> Family:
-        positive = Bounded(Normal())
+        positive = _LogNormal()
         return positive if self.zero_log_odds is None else Hurdle(positive, self.zero_log_odds)
 
     @property
@@ -42,6 +63,10 @@ class Amount(Family):
     @property
     def support(self) -> Any:
         return self._by_location.support
+
+    @property
+    def has_point_mass(self) -> bool:
+        return self.zero_log_odds is not None
 
     def mean(self, parameters: Parameters) -> Tensor:
         return self.unit * LOG_MEAN[self.link](parameters[0]).exp()

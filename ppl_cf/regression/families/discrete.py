@@ -5,10 +5,11 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from ppl_cf.model.distributions import finite
 from ppl_cf.model.distributions.quantiles import quantiles
@@ -45,6 +46,13 @@ class Count(_Discrete):
         logits = math.log(self.unit) + LOG_MEAN[self.link](parameters[0]) + dispersion.log()
         return dist.NegativeBinomial(1 / dispersion, logits=logits, validate_args=False)
 
+    def information(self, parameters: Parameters) -> Tensor:
+        mean, step = self.mean(parameters), 1e-6
+        slope = (self.mean([parameters[0] + step]) / mean).log() / step
+        excess = mean * parameters[1].exp()  # of the variance over Poisson's, as a share of that
+        of_dispersion = 0.5 * (excess / (1 + excess)).square() / (1 + parameters[1].exp()).sqrt()
+        return torch.stack([slope.square() * mean / (1 + excess), of_dispersion], -1).diag_embed().movedim(0, -1)
+
     def value(self, parameters: Parameters, noise: Tensor) -> Tensor:
         return quantiles(self.distribution(parameters)).value(noise)  # type: ignore[union-attr]
 
@@ -62,6 +70,11 @@ class _Listed(_Discrete):
     def mean(self, parameters: Parameters) -> Tensor:
         probabilities = self.probabilities(parameters)
         return (probabilities * torch.arange(probabilities.shape[-1])).sum(-1).to(parameters[0].dtype)
+
+    def information(self, parameters: Parameters) -> Tensor:
+        probabilities = self.probabilities(parameters).T
+        scores = self.score(parameters, torch.arange(len(probabilities), dtype=probabilities.dtype)[:, None])
+        return torch.einsum("pkn,qkn->pqn", scores * probabilities, scores)
 
     def value(self, parameters: Parameters, noise: Tensor) -> Tensor:
         return finite.monotone_choice(finite.edges(self.probabilities(parameters)), noise)
@@ -97,14 +110,12 @@ class Ordered(_Listed):
     def distribution(self, parameters: Parameters) -> Any:
         start = torch.tensor(self.cuts, dtype=parameters[0].dtype)
         widths = start.diff() * torch.stack(torch.broadcast_tensors(*parameters[1:]), dim=-1).exp()
-        cuts = torch.nn.functional.pad(widths.cumsum(-1), (1, 0))
-        cuts = cuts - cuts.mean(-1, keepdim=True) + start.mean() - parameters[0][..., None]
+        cuts = pad(widths.cumsum(-1), (1, 0))
+        middle = int(np.abs(self.cuts).argmin())  # the widths leave this cut where it is
+        cuts = cuts - (cuts[..., middle] - start[middle] + parameters[0])[..., None]
         # A difference of two logistic functions, as a product, which keeps its digits in both tails.
-        pad = torch.nn.functional.pad
-        logits = (
-            pad(logsigmoid(cuts), (0, 1)) + pad(logsigmoid(-cuts), (1, 0)) + pad((-(-widths).expm1()).log(), (1, 1))
-        )
-        return dist.Categorical(logits=logits, validate_args=False)
+        sides = pad(logsigmoid(cuts), (0, 1)) + pad(logsigmoid(-cuts), (1, 0))
+        return dist.Categorical(logits=sides + pad((-(-widths).expm1()).log(), (1, 1)), validate_args=False)
 
 
 @dataclass(frozen=True)
@@ -120,3 +131,7 @@ class Unordered(_Listed):
     def distribution(self, parameters: Parameters) -> Any:
         logits = torch.stack(torch.broadcast_tensors(*parameters), dim=-1)
         return dist.Categorical(logits=logits + torch.tensor(self.log_shares, dtype=logits.dtype), validate_args=False)
+
+    def information(self, parameters: Parameters) -> Tensor:
+        chances = self.probabilities(parameters)
+        return (chances.diag_embed() - chances[:, None] * chances[:, :, None]).movedim(0, -1)

@@ -1,5 +1,6 @@
 """What every outcome family offers, and how one becomes a Pyro distribution."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
-from torch.special import ndtr, ndtri
+from torch.special import ndtri
 
 Parameters = Sequence[Tensor]
 
@@ -36,6 +37,11 @@ class Family(ABC):
     def support(self) -> Any:
         return constraints.real
 
+    @property
+    def has_point_mass(self) -> bool:
+        """Whether it is continuous but for a value with a probability of its own."""
+        return False
+
     @abstractmethod
     def log_prob(self, parameters: Parameters, value: Tensor) -> Tensor:
         """The log density, or at a value that has a probability of its own, the log of that."""
@@ -53,7 +59,7 @@ class Family(ABC):
 
     def rank(self, parameters: Parameters, value: Tensor) -> tuple[Tensor, Tensor]:
         """P(Y < value) and P(Y <= value)."""
-        below, up_to = (ndtr(self.noise(parameters, value, torch.tensor(end))) for end in (-torch.inf, torch.inf))
+        below, up_to = (normal_cdf(self.noise(parameters, value, torch.tensor(end))) for end in (-torch.inf, torch.inf))
         return below, up_to
 
     def quantile(self, parameters: Parameters, level: Tensor) -> Tensor:
@@ -62,6 +68,16 @@ class Family(ABC):
     def distribution(self, parameters: Parameters) -> Any:
         """The Pyro distribution."""
         return FamilyDistribution(self, parameters)
+
+    def score(self, parameters: Parameters, value: Tensor) -> Tensor:
+        """The gradient of each value's log density, by parameter along a first axis."""
+        with torch.enable_grad():
+            each = [part.detach().requires_grad_() for part in torch.broadcast_tensors(*parameters, value)[:-1]]
+            return torch.stack(torch.autograd.grad(self.log_prob(each, value).sum(), each))
+
+    def information(self, parameters: Parameters) -> Tensor:
+        """Fisher's information, by parameter, parameter and row. It only steers a fit, so it may be approximate."""
+        raise NotImplementedError
 
 
 class FamilyDistribution(TorchDistribution):
@@ -78,6 +94,10 @@ class FamilyDistribution(TorchDistribution):
     @property
     def support(self) -> Any:
         return self.family.support
+
+    @property
+    def has_point_mass(self) -> bool:
+        return self.family.has_point_mass
 
     @property
     def mean(self) -> Tensor:
@@ -104,6 +124,11 @@ class FamilyDistribution(TorchDistribution):
 
     def to_noise(self, value: Tensor, spare: Tensor) -> Tensor:
         return self.family.noise(self.parameters, value, spare)
+
+
+def normal_cdf(noise: Tensor) -> Tensor:
+    """Torch's own has no digits left below -8."""
+    return 0.5 * (noise / -math.sqrt(2)).erfc()
 
 
 def nodes(like: Tensor) -> Tensor:
