@@ -1,0 +1,1 @@
+"""An SCM learned from a graph and a table."""

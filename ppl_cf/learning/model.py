@@ -1,0 +1,52 @@
+"""The Pyro model of a learned SCM."""
+
+from dataclasses import dataclass
+
+import pyro
+import pyro.distributions as dist
+import torch
+
+from ppl_cf.regression.regression import Regression
+
+DRAW = "_draw"
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A column, and what was learned of it."""
+
+    name: str
+    parents: tuple[str, ...]
+    labels: tuple[str, ...]
+    regression: Regression
+    lowest: float  # the range of the data, rounded outwards
+    highest: float
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedModel:
+    """One site for each column, after one that picks a posterior draw of all the mechanisms."""
+
+    variables: tuple[Variable, ...]
+
+    def __call__(self) -> dict[str, torch.Tensor]:
+        draw = pyro.sample(DRAW, dist.Categorical(torch.ones(self.draw_count, dtype=torch.float64)))
+        values: dict[str, torch.Tensor] = {}
+        for variable in self.variables:
+            parents = _side_by_side([values[parent] for parent in variable.parents])
+            values[variable.name] = pyro.sample(variable.name, variable.regression.distribution(parents, draw))
+        return values
+
+    @property
+    def draw_count(self) -> int:
+        return len(self.variables[0].regression.weights)
+
+    @property
+    def states(self) -> dict[str, tuple[str, ...]]:
+        return {variable.name: variable.labels for variable in self.variables if variable.labels}
+
+
+def _side_by_side(values: list[torch.Tensor]) -> torch.Tensor:
+    if not values:
+        return torch.zeros(0, dtype=torch.float64)
+    return torch.stack(torch.broadcast_tensors(*(torch.as_tensor(value).double() for value in values)), dim=-1)
