@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
 
+    from ppl_cf.learning.model import LearnedModel
+
 Do = Mapping[str, Any] | None
 MAX_SAMPLES = 10**8
 
@@ -100,6 +102,42 @@ class SCM(Report):
         """
         network = read_network(path_or_pgmpy_model)
         return cls(network, noise=noise, states={name: SpeltStates(names) for name, names in network.states.items()})
+
+    @classmethod
+    def from_data(
+        cls,
+        graph: str | nx.DiGraph,
+        data: Any,
+        *,
+        noise: Noise = None,
+        seed: int | None = None,
+        progress_bar: bool = True,
+    ) -> SCM:
+        """Learn a mechanism for each column of a graph, with posterior draws that carry the doubt about it.
+
+        Parameters
+        ----------
+        graph : str or networkx.DiGraph
+            DAGitty text such as ``"X -> M -> Y; X -> Y"``, with no hidden common cause.
+        data : table
+            A column for each variable. Each mechanism is fitted to the rows that have its column and its parents.
+        noise : {"monotone", "gumbel", "independent"} or dict of these by column, optional
+            What to assume of counts and labels. A continuous column keeps its quantile.
+
+        Examples
+        --------
+        >>> x, u = np.random.default_rng(0).normal(size=(2, 500))
+        >>> scm = cf.SCM.from_data("x -> y", pd.DataFrame({"x": x, "y": x**2 + u / 4}), seed=0)
+        >>> round(scm.query("y(x=2)", given={"x": 1, "y": 1.5}).mean, 1)
+        4.5
+        """
+        from ppl_cf.learning.fitting import learn
+
+        return cls._learned(learn(graph, data, resolve_seed(seed), progress_bar), noise)
+
+    @classmethod
+    def _learned(cls, model: LearnedModel, noise: Noise) -> SCM:
+        return cls(model, noise=noise, states=model.states, posterior_samples=model.posterior_samples)
 
     @property
     def model(self) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 
+from ppl_cf.language.states import SpeltStates
 from ppl_cf.regression.regression import Regression
 
 DRAW = "_draw"
@@ -42,8 +43,12 @@ class LearnedModel:
         return len(self.variables[0].regression.weights)
 
     @property
-    def states(self) -> dict[str, tuple[str, ...]]:
-        return {variable.name: variable.labels for variable in self.variables if variable.labels}
+    def posterior_samples(self) -> dict[str, torch.Tensor]:
+        return {DRAW: torch.arange(self.draw_count)}
+
+    @property
+    def states(self) -> dict[str, SpeltStates]:
+        return {variable.name: SpeltStates(variable.labels) for variable in self.variables if variable.labels}
 
 
 def _side_by_side(values: list[torch.Tensor]) -> torch.Tensor:

@@ -147,7 +147,7 @@ def _race(bonuses: dict[Search, float]) -> Search:
 def _for_labels(values: np.ndarray, count: int, is_ordered: bool) -> list[Family]:
     if count == 2:
         return [Binary(log_odds(values))]
-    counts = np.bincount(values.astype(int), minlength=count) + 0.1
+    counts = np.bincount(values.astype(int), minlength=count) + 1e-3
     shares = counts / counts.sum()
     unordered = Unordered(tuple(np.log(shares).tolist()))
     return [Ordered(tuple(logit(shares.cumsum()[:-1]).tolist())), unordered] if is_ordered else [unordered]

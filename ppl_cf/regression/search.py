@@ -73,7 +73,9 @@ class Search:
         blocks = []
         for parameters, go_on in ((self.main, True), (self.others, False)):
             terms = [
-                term for parent in self.parents for term in self.terms.of_one_parent(parent, self.is_curved[parent], go_on)
+                term
+                for parent in self.parents
+                for term in self.terms.of_one_parent(parent, self.is_curved[parent], go_on)
             ]
             blocks += self._blocks(terms, parameters) if parameters else []
         if len(self.parents) > 1:
@@ -177,7 +179,7 @@ class Search:
 
 
 def _offer(block: Block, curvatures: np.ndarray, squared_pulls: np.ndarray, size: float) -> Offer:
-    """The evidence for a block as a function of its prior variance, along the axes that make its weights independent."""
+    """The evidence for a block as a function of its prior variance, along axes that make its weights independent."""
     variances = np.geomspace(1e-2, 1e10, 49)[:, None] / max(size, 1e-9)
     shrunk = 1 + variances * curvatures
     gains = 0.5 * (variances * squared_pulls / shrunk - np.log(shrunk)).sum(axis=1)

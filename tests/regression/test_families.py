@@ -7,12 +7,13 @@ from scipy import stats
 from torch.special import ndtr
 
 from ppl_cf.errors import DataError
-from ppl_cf.regression.families import Amount, Binary, Bounded, Count, Hurdle, Normal, Ordered, Unordered
+from ppl_cf.regression.families import Amount, Binary, Count, Hurdle, Normal, Ordered, Unordered, Warp, Warped
 from ppl_cf.regression.support import allowed_families
 
-SHARE = Bounded(Normal(0.3, 0.8), upper=100.0)
-CONTINUOUS = [Normal(3.0, 2.0), Bounded(Normal(1.0, 0.5)), SHARE, Amount(20.0), Amount(20.0, link="linear")]
-MIXED = [Amount(20.0, 0.5), Hurdle(Hurdle(SHARE, -1.0), -2.0, end=100.0, side=1)]
+SHARE, POSITIVE = Warped(Warp((0.0, 100.0), 1e-10), 0.3, 0.8), Warped(Warp((0.0,), 1e-10), 24.0, 0.5)
+BROKEN = Warped(Warp(knots=(-1.0, 0.0, 1.0), scores=(-3.0, -2.0, -1.1)))
+CONTINUOUS = [Normal(3.0, 2.0), POSITIVE, BROKEN, SHARE, Amount(20.0), Amount(20.0, link="linear")]
+MIXED = [Amount(20.0, 0.5), Hurdle(Hurdle(SHARE, -1.0), -2.0, at=100.0), Hurdle(Warped(), -1.0)]
 DISCRETE = [Count(3.0), Count(3.0, "linear"), Binary(-1.0), Ordered((-1.0, 0.0, 2.0)), Unordered((-1.0, -2.0, -0.7))]
 ALL = CONTINUOUS + MIXED + DISCRETE
 
@@ -34,8 +35,7 @@ def test_the_density_is_the_slope_of_the_rank(family):
 def test_the_probability_of_zero_is_the_step_in_its_rank(family):
     parameters, zero = some_parameters(family), torch.tensor(0.0).double()
     below, up_to = family.rank(parameters, zero)
-    assert float(below) == 0
-    assert float(up_to) == pytest.approx(float(family.log_prob(parameters, zero).exp()))
+    assert float(up_to - below) == pytest.approx(float(family.log_prob(parameters, zero).exp()))
 
 
 @pytest.mark.parametrize("family", ALL, ids=repr)
@@ -48,7 +48,7 @@ def test_noise_gives_its_value_back_and_averages_to_the_mean(family):
     assert torch.allclose(family.value(parameters, family.noise(parameters, some, torch.tensor(0.3))), some)
 
 
-@pytest.mark.parametrize("family", [Normal(), Bounded(Normal()), Amount(1.0, 0.0)], ids=repr)
+@pytest.mark.parametrize("family", [Normal(), POSITIVE, Hurdle(Warped(), 30.0), Amount(1.0, 0.0)], ids=repr)
 def test_far_tails_keep_their_digits(family):
     parameters, value = some_parameters(family), torch.tensor([1e3, 1e9, 1e40], dtype=torch.float64)
     assert torch.allclose(family.value(parameters, family.noise(parameters, value, value)), value, rtol=1e-9)

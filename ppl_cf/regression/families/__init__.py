@@ -7,7 +7,19 @@ from ppl_cf.regression.families.hurdle import Hurdle
 from ppl_cf.regression.families.normal import Normal
 from ppl_cf.regression.families.warped import Warp, Warped
 
-__all__ = ["Amount", "Binary", "Count", "Family", "Hurdle", "Normal", "Ordered", "Parameters", "Unordered", "Warp", "Warped"]
+__all__ = [
+    "Amount",
+    "Binary",
+    "Count",
+    "Family",
+    "Hurdle",
+    "Normal",
+    "Ordered",
+    "Parameters",
+    "Unordered",
+    "Warp",
+    "Warped",
+]
 
 # By the tags that saved files know them by, which must never change.
 FAMILIES: dict[str, type] = {
