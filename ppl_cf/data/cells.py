@@ -14,6 +14,7 @@ _TRUTH_WORDS = {"no": 0.0, "yes": 1.0, "false": 0.0, "true": 1.0}
 _TRUTH_LETTERS = {"n": 0.0, "y": 1.0, "f": 0.0, "t": 1.0}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "<na>", "nat", "null", "?", ".", "-", "--"}
 _MISSING_NUMBER = {"none", "missing", "unknown"}  # among words, these are answers
+_WHOLE = re.compile(r"(-?\d+)\.0*")
 # Narrower than float(), which takes the range "1_5" for fifteen.
 _NUMERAL = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 
@@ -27,7 +28,7 @@ def label(value: Any) -> str:
     """What two spellings of one value have in common: True, 1.0 and " 1" all give "1". Saved models hold these."""
     text = tidy(value).casefold()
     text = {"true": "1", "false": "0"}.get(text, text)
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", text)
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
 def is_missing(value: Any, among_numbers: bool = False) -> bool:
@@ -40,7 +41,7 @@ def is_missing(value: Any, among_numbers: bool = False) -> bool:
 
 def number(value: Any) -> float | None:
     """The number that a cell holds or spells, or None."""
-    if isinstance(value, Real | np.bool_):
+    if not isinstance(value, str) and isinstance(value, Real | np.bool_):
         return float(value)
     text = str(value).strip().casefold().replace("\N{MINUS SIGN}", "-")
     return float(text) if _NUMERAL.fullmatch(text) else None
@@ -53,11 +54,14 @@ def quantity(value: Any) -> float | None:
 
 def truths(values: Iterable[Any]) -> list[float] | None:
     """The values of one variable as 0 and 1, if all are truth values. Only then do y, n, t and f count."""
-    keys = [label(value) for value in values]
-    found = [_TRUTH_LETTERS.get(key, quantity(key)) for key in keys]
-    if set(keys) == {"f"} or not set(found) <= {0.0, 1.0}:  # a lone F is more often a sex
-        return None
-    return [float(truth == 1) for truth in found]
+    found, keys = [], set()
+    for key in map(label, values):
+        truth = _TRUTH_LETTERS.get(key, quantity(key))
+        if truth not in (0, 1):
+            return None
+        found.append(float(truth == 1))
+        keys.add(key)
+    return None if keys == {"f"} else found  # a lone F is more often a sex
 
 
 def find(value: Any, known: Sequence[Any]) -> int | None:

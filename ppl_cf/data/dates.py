@@ -19,6 +19,7 @@ _SPELLINGS = (
 )
 _DATE = re.compile(rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?({'|'.join(_SPELLINGS)})(?:(?:t|,? )(\d.*))?")
 _PART = re.compile(rf"\d+|{_MONTH}")
+_FULL_YEAR = re.compile(r"\d{4}")
 _CLEAR_ORDERS = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y")
 _DAY_FIRST, _MONTH_FIRST = "%d %m %Y", "%m %d %Y"
 
@@ -33,9 +34,10 @@ def read_dates(labels: Sequence[str], name: str) -> pd.Series:
     matches = [match for label in labels if (match := _DATE.fullmatch(label))]
     remedy = f"Convert it first, as in pd.to_datetime(table[{name!r}], format=...)."
     for match in matches:
-        if not re.search(r"\d{4}", match[1]):
+        if not _FULL_YEAR.search(match[1]):
             raise DataError(f"Column {name!r} has dates such as {match[0]!r}, whose year has two digits. {remedy}")
-    days = pd.Series([_parts(match[1]) for match in matches], dtype=object)
+    parts = {day: _parts(day) for day in {match[1] for match in matches}}
+    days = pd.Series([parts[match[1]] for match in matches], dtype=object)
     clear = _parse(days, _CLEAR_ORDERS[0])
     for order in _CLEAR_ORDERS[1:]:
         clear = clear.fillna(_parse(days[clear.isna()], order))

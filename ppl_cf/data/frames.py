@@ -69,6 +69,8 @@ def read_csv(path: str | os.PathLike[str]) -> pd.DataFrame:
     header = rows.iloc[0].tolist()
     if len(header) == 1 and set(header[0]) & set(";\t"):
         raise DataError(f"The table {str(path)!r} has the one column {header[0]!r}. Separate its columns with commas.")
+    if header.count("") > 1:
+        raise DataError(f"The first line of {str(path)!r} leaves columns unnamed. Put the header on that line.")
     return as_frame(rows.iloc[1:].set_axis(header, axis=1).reset_index(drop=True), title=repr(str(path)))
 
 

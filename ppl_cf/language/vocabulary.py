@@ -87,6 +87,8 @@ class Vocabulary:
         if states and not isinstance(value, str) and (states.are_quantities or set(states.spelt) == {None}):
             return None  # a plain number, which need not be a state
         number = self.number(name, value)
+        if math.isnan(number) and name in self.states:
+            raise _no_state(name, value, self.states[name])
         return None if math.isnan(number) else self.constant(name, number)
 
     def number(self, name: str, value: Any) -> float:
@@ -130,7 +132,11 @@ class Vocabulary:
         if array.dtype.kind in "biuf" and name not in self.states and not np.isinf(array).any():
             return array.astype(float)
         try:
-            codes, found = distinct(pd.Series(array.ravel()), name, self.states.get(name, ()))
+            codes, found = distinct(
+                pd.Series(array.ravel(), dtype=object if array.dtype.kind in "OU" else None),
+                name,
+                self.states.get(name, ()),
+            )
         except DataError:
             raise QueryError(f"The value for {name!r} must hold numbers or state names; got {values!r}.") from None
         counts_as = None if name in self.states else cells.truths(found)
@@ -155,9 +161,13 @@ class Vocabulary:
         if cells.is_missing(text, among_numbers=not labels):
             return np.nan
         if labels:
-            raise QueryError(f"{name!r} has no state {text!r}. {suggestion(text, labels)}")
+            raise _no_state(name, text, labels)
         if (number := cells.quantity(text)) is not None and math.isfinite(number):
             return number
         raise QueryError(
             f"{name!r} takes numbers, but got the text {text!r}. Give a number, or name its values with states=."
         )
+
+
+def _no_state(name: str, text: object, labels: list[str]) -> QueryError:
+    return QueryError(f"{name!r} has no state {text!r}. {suggestion(text, labels)}")
