@@ -63,10 +63,13 @@ class Vocabulary:
 
     def target_label(self, target: Term, value: float) -> Any:
         """How to show a value of a query's target."""
-        name = variable.name if (variable := subject(target)) else ""
-        if variable is not target and name and (found := same(np.array(self.spelt[name].numbers), value)).any():
-            value = float(found.argmax())
-        return self.label(name, value)
+        variable = subject(target)
+        if variable is None:
+            return self.label("", value)
+        if states := self.spelt.get(variable.name):
+            found = same(np.array(states.numbers), value)
+            return states[found.argmax()] if found.any() else self.label("", value)
+        return self.label(variable.name, value)
 
     def gives_positions(self, target: Term) -> bool:
         """Whether a target's values are only the positions of named states."""
@@ -95,10 +98,7 @@ class Vocabulary:
         """The number behind one value of a variable. NaN stands for a missing one."""
         labels = self.states.get(name, [])
         if isinstance(value, str):
-            spelt = cells.quantity(value) if name in self.spelt and cells.find(value, labels) is None else None
-            if spelt is None or spelt not in self.spelt[name].spelt:
-                return self._state_number(name, value, labels)
-            value = spelt  # such as "0.50" for the state "0.5"
+            return self._number_of_text(name, value, labels)
         if cells.is_missing(value):
             return np.nan
         if isinstance(value, (bool, np.bool_)) and name not in self.spelt:
@@ -131,12 +131,9 @@ class Vocabulary:
         array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
         if array.dtype.kind in "biuf" and name not in self.states and not np.isinf(array).any():
             return array.astype(float)
+        column = pd.Series(array.ravel(), dtype=object if array.dtype.kind in "OU" else None)
         try:
-            codes, found = distinct(
-                pd.Series(array.ravel(), dtype=object if array.dtype.kind in "OU" else None),
-                name,
-                self.states.get(name, ()),
-            )
+            codes, found = distinct(column, name, self.states.get(name, ()))
         except DataError:
             raise QueryError(f"The value for {name!r} must hold numbers or state names; got {values!r}.") from None
         counts_as = None if name in self.states else cells.truths(found)
@@ -154,16 +151,18 @@ class Vocabulary:
             float(label) != at for at, label in enumerate(labels)
         )
 
-    @staticmethod
-    def _state_number(name: str, text: str, labels: list[str]) -> float:
+    def _number_of_text(self, name: str, text: str, labels: list[str]) -> float:
+        numeral = cells.number(text)
+        if numeral is not None and text.strip() not in labels and math.isfinite(numeral):
+            return self.number(name, numeral)  # so that a column saved as text means the same
         if (position := cells.find(text, labels)) is not None:
             return float(position)
         if cells.is_missing(text, among_numbers=not labels):
             return np.nan
         if labels:
             raise _no_state(name, text, labels)
-        if (number := cells.quantity(text)) is not None and math.isfinite(number):
-            return number
+        if (truth := cells.quantity(text)) in (0, 1):
+            return float(truth == 1)
         raise QueryError(
             f"{name!r} takes numbers, but got the text {text!r}. Give a number, or name its values with states=."
         )

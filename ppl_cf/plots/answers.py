@@ -47,8 +47,7 @@ def plot_answer(answer: Answer, ax: Axes | None) -> Axes:
                 solid_capstyle="butt",
             )
             ax.legend(frameon=False)
-    only_labels = _is_single(answer) and answer.background.gives_positions and not answer.background.parameters
-    ax.set_title(plain(answer.question.asked if only_labels else answer.question.text))
+    ax.set_title(_title(answer))
     return ax
 
 
@@ -63,7 +62,7 @@ def plot_against_factual(answer: Answer, factual: Answer, ax: Axes | None) -> Ax
         ax.set_xlabel(_axis_label(factual))
     else:
         _by_row(ax, answers, [BLUE, ORANGE])
-    ax.set_title(plain(answer.question.text))
+    ax.set_title(_title(answer))
     return ax
 
 
@@ -199,6 +198,13 @@ def _by_row(ax: Axes, answers: Mapping[str, Answer], colours: Sequence[str]) -> 
 
 def _is_single(answer: Answer) -> bool:
     return answer.question.index is None and answer.estimate.mean.ndim == 1
+
+
+def _title(answer: Answer) -> str:
+    """Bars of the target's own labels use no positions, so they need no warning of that."""
+    question, background = answer.question, answer.background
+    only_labels = _is_single(answer) and background.gives_positions and not background.parameters
+    return plain(question.asked if only_labels and len(question.assumptions) == 1 else question.text)
 
 
 def _axis_label(answer: Answer) -> str:

@@ -136,3 +136,4 @@ def test_an_action_must_give_a_state(network, states, target):
 def test_names_given_with_states_keep_meaning_their_positions(network):
     scm = cf.SCM(network("yes, no").model, states={"A": ["yes", "no"], "B": ["10", "200"]})
     assert_means(scm, {"B(A=1)": 0.7, "B(A=True)": 0.1})
+    assert scm.query("B", given=pd.DataFrame({"A": ["1", "yes"]})).mean.tolist() == pytest.approx([0.7, 0.1])
