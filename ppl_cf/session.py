@@ -23,6 +23,7 @@ from ppl_cf.inference.running.handlers import UnreadPath
 from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.inference.task import Request
 from ppl_cf.isolation import building, callers_dtype, isolated
+from ppl_cf.language.equality import Precision, looks_rounded, same
 from ppl_cf.language.question import Given, Query, Question, ask, show
 from ppl_cf.language.states import SpeltStates
 from ppl_cf.language.terms import (
@@ -33,8 +34,6 @@ from ppl_cf.language.terms import (
     Variable,
     all_variables,
     is_event,
-    looks_rounded,
-    same,
     summands,
     variables,
 )
@@ -145,11 +144,13 @@ class Session:
                     "them."
                 )
             if not variable.world and site.observation is not None:
-                if not (same(rows, site.observation) | np.isnan(rows + site.observation)).all():
+                if not (same(rows, site.observation, Precision.TYPED) | np.isnan(rows + site.observation)).all():
                     raise ImpossibleEvidenceError(
                         f"The model itself observes {name!r} at another value. Call the model without that observation."
                     )
                 question.observed[variable] = np.where(np.isnan(rows), site.observation, rows)
+        if not self.structure.reader.uses_float32:
+            question = replace(question, precision=Precision.DOUBLE)
         return question if self._has_float32(question) else question.in_float64()
 
     def _has_float32(self, question: Question) -> bool:

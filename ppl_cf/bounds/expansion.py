@@ -11,7 +11,8 @@ from ppl_cf.bounds.responses import MAX_RESPONSES, Cell, Reply, Response, too_la
 from ppl_cf.data.rows import group
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.graphs.diagram import Diagram
-from ppl_cf.language.terms import Constant, Term, Variable, conjuncts, evaluate, same, summands, variables
+from ppl_cf.language.equality import same
+from ppl_cf.language.terms import Constant, Term, Variable, conjuncts, evaluate, summands, variables
 
 MAX_PATHS = 1_000_000
 MAX_ENTRIES = 20_000_000

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from pyro.ops import stats
 
+ROUNDING = 1e-14  # draws whose spread is a smaller share of their size do not vary
+
 
 def rhat(draws: np.ndarray) -> np.ndarray:
     """Split R-hat of draws laid out by chain, draw and any further axes. 1 where nothing varies."""
@@ -23,7 +25,7 @@ def ess(draws: np.ndarray) -> np.ndarray:
 
 
 def _is_constant(draws: np.ndarray) -> np.ndarray:
-    return np.ptp(draws, axis=(0, 1)) <= 1e-11 * np.abs(draws).max(axis=(0, 1))
+    return np.ptp(draws, axis=(0, 1)) <= ROUNDING * np.abs(draws).max(axis=(0, 1))
 
 
 def pareto_k(values: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from ppl_cf.inference.exact.twin_network import NoTables
 from ppl_cf.inference.methods import Method, methods_for
 from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
 from ppl_cf.inference.task import Plan, Request, Task
+from ppl_cf.language.equality import Precision
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant
 from ppl_cf.model.structure import Structure
@@ -31,7 +32,7 @@ class _RowsDiffer(Exception):
 def estimate(structure: Structure, question: Question, request: Request) -> tuple[Estimate, np.ndarray]:
     """The estimate for each distinct row of evidence, and for each row the number of its distinct row."""
     distinct, row_of = distinct_rows(question)
-    result = _answer(Task(structure, distinct, request), methods_for(request.method))
+    result = _match_evidence(Task(structure, distinct, request))
 
     def in_rows(groups: np.ndarray) -> np.ndarray:
         return groups.reshape(distinct.rows, -1).max(axis=1)[row_of]
@@ -41,6 +42,8 @@ def estimate(structure: Structure, question: Question, request: Request) -> tupl
     impossible = (result.per_group.get("log_evidence", np.zeros(1)) == -np.inf) & ~failed
     if impossible.any():
         raise question.impossible(in_rows(impossible), under_some_draws=structure.draw_count > 1)
+    if NO_DRAW_FITS in result.failures.values():
+        _check_evidence_exactly(Task(structure, question, request))
     if failed.any() and not request.keep_failures:
         where = "" if question.index is None else f" for rows {listing(question.index[in_rows(failed)].tolist())}"
         raise ConvergenceError(
@@ -58,6 +61,19 @@ def first_plan(structure: Structure, question: Question, request: Request) -> tu
         return next(_plans(Task(structure, question, request), methods_for(request.method)))
     except _RowsDiffer as rows:
         return first_plan(structure, question.take(rows.patterns[0]), request)
+
+
+def _match_evidence(task: Task) -> Estimate:
+    """An exact match beats a near one: only the rows that nothing fits are taken to have been rounded."""
+    question, draws, methods = task.question, task.structure.draw_count, methods_for(task.request.method)
+    result = _answer(task, methods)
+    unmet = result.per_group.get("log_evidence", np.zeros(len(result.mean))) == -np.inf
+    unmet[[group for group, why in result.failures.items() if why == NO_DRAW_FITS]] = True
+    rows = np.flatnonzero(unmet.reshape(question.rows, draws).any(axis=1))
+    if len(rows) and any((column[rows] % 1 > 0).any() for column in question.observed.values()):
+        task = Task(task.structure, replace(question.take(rows), precision=Precision.TYPED), task.request)
+        result = merge_rows([(np.arange(question.rows), result), (rows, _answer(task, methods))], question.rows, draws)
+    return result
 
 
 def _answer(task: Task, methods: list[Method]) -> Estimate:
@@ -102,8 +118,6 @@ def _run_in_turn(task: Task, methods: list[Method]) -> Estimate:
         if not len(groups):
             break
     assert result is not None
-    if NO_DRAW_FITS in result.failures.values():
-        _check_evidence_exactly(task)
     return result
 
 

@@ -50,9 +50,11 @@ class Estimate:
                 axis=1,
             )
             shift = (weights * (values - centre)).sum(axis=1)
-            mean = (weights * values).sum(axis=1)
             variance = (weights * (values - centre - shift[:, None]) ** 2).sum(axis=1)
-        mean = np.where(variance == 0, centre[:, 0], mean)
+            # Each sum keeps the digits that the other loses: of a tiny mean, and of a small spread far from 0.
+            mean = np.where(
+                np.abs(shift) < np.abs(centre[:, 0]) / 2, centre[:, 0] + shift, (weights * values).sum(axis=1)
+            )
         return cls(
             method,
             np.broadcast_to(values, (len(weights), *values.shape[1:])),

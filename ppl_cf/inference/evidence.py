@@ -9,8 +9,9 @@ from ppl_cf.inference.hidden_noise import is_ambiguous, undetermined
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
+from ppl_cf.language.equality import same
 from ppl_cf.language.question import show
-from ppl_cf.language.terms import COMPARISONS, Operation, Term, same, variables
+from ppl_cf.language.terms import COMPARISONS, Operation, Term, variables
 from ppl_cf.model.program import Arrays
 
 
@@ -59,7 +60,7 @@ def weigh_observations(problem: Problem, particles: Particles) -> Particles:
             observed = run.observed[name]
         elif name in run.observed:  # a run that does not reach the site misses the evidence too
             observed = np.where(np.isnan(run.observed[name]), observed, run.observed[name])
-        if np.abs(value - observed).max(initial=0) <= problem.solving.tolerances.get(name, 0):
+        if np.abs(value - observed).max(initial=0) <= problem.tolerance(name, 0.0):
             continue
         gaps, per_part = mismatch(problem, name, value, observed), name in problem.per_part
         if name in problem.solving.targets:
@@ -90,9 +91,9 @@ def mismatch(problem: Problem, name: str, value: np.ndarray, observed: np.ndarra
     """0 where a value agrees with the evidence; elsewhere it grows with the gap, which guides the search."""
     with np.errstate(invalid="ignore"):
         gap = np.abs(value - observed)
-    agrees = np.isnan(observed) | same(value, observed)
-    if name in problem.solving.tolerances:
-        agrees |= gap <= problem.solving.tolerances[name] + 1e-6 * np.abs(observed)
+    agrees = np.isnan(observed) | same(value, observed, problem.question.precision)
+    if name in problem.solving.scales:
+        agrees |= gap <= problem.tolerance(name, observed)
     return np.where(agrees, 0.0, 1 + np.nan_to_num(gap, posinf=1.0))
 
 
@@ -126,7 +127,7 @@ def _distance(particles: Particles, term: Term, wanted: bool) -> np.ndarray:
     if isinstance(term, Operation) and term.operator in COMPARISONS:
         left, right = (np.moveaxis(particles.evaluate(operand), 0, -1) for operand in term.operands)
         with np.errstate(invalid="ignore"):
-            gap = np.nan_to_num(np.abs(left - right), nan=1.0, posinf=1.0) + 1e-9
+            gap = np.nan_to_num(np.abs(left - right), nan=1.0, posinf=1.0).clip(min=np.finfo(float).tiny)
     return np.where(holds == wanted, 0.0, gap)
 
 

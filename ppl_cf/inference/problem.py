@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -20,9 +20,23 @@ from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import Structure, reach
 
 _TRIAL_CELLS = 2**22  # trial runs only choose a route, and must not cost as much as following it
+_SOLVED_TO, _SOLVED_ULPS = 1e-6, 8  # a share of the site's spread, or as near as its floats allow
 
 # Moves each particle's noise onto some of the evidence, corrects its weight, and adds the values that it has fixed.
 Stage: TypeAlias = Callable[["Problem", Particles, Arrays], Particles]
+
+
+class Scale(NamedTuple):
+    """The units of a continuous site, under the prior."""
+
+    spread: float
+    size: float
+    eps: float  # of the floats that it is computed in
+
+    @property
+    def step(self) -> float:
+        """The step in normal noise at which a central difference loses as much to rounding as to curvature."""
+        return float(np.clip((self.eps * max(self.size / self.spread, 1)) ** (1 / 3), 1e-6, 0.1))
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Solving:
     stages: tuple[Stage, ...] = ()
     targets: Arrays = field(default_factory=dict)  # the evidence that the stages reproduce, by row; NaN elsewhere
     atoms: Arrays = field(default_factory=dict)  # by row: where a value of a continuous site has a probability
-    tolerances: Mapping[str, float] = field(default_factory=dict)
+    scales: Mapping[str, Scale] = field(default_factory=dict)  # of the observed sites that have a density
     means: Mapping[str, int] = field(default_factory=dict)  # how thorough each site's stage is
     solved: frozenset[str] = frozenset()  # the noises that it leaves no freedom
     choosers: tuple[str, ...] = ()  # observed sites with several ways to be met, and noise to choose among them
@@ -96,6 +110,11 @@ class Problem:
         for stage in self.solving.stages:
             particles = stage(self, particles, solved)
         return particles, solved
+
+    def tolerance(self, name: str, observed: np.ndarray | float) -> np.ndarray | float:
+        """How closely solving must reproduce a value of a site."""
+        spread, size, eps = self.solving.scales.get(name, (0.0, 0.0, 0.0))
+        return _SOLVED_TO * spread + _SOLVED_ULPS * eps * np.maximum(np.abs(observed), size)
 
     def has_noise(self, name: str) -> bool:
         """Whether the site can be written as a function of normal noise; otherwise it can only be drawn."""

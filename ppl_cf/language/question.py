@@ -10,6 +10,7 @@ import pandas as pd
 
 from ppl_cf.data.frames import as_frame, is_table
 from ppl_cf.errors import ImpossibleEvidenceError, QueryError, listing
+from ppl_cf.language.equality import Precision, same
 from ppl_cf.language.parser import parse, quote
 from ppl_cf.language.terms import (
     Constant,
@@ -20,7 +21,6 @@ from ppl_cf.language.terms import (
     World,
     conjuncts,
     in_float64,
-    same,
     subject,
     variables,
 )
@@ -48,6 +48,7 @@ class Question:
     index: pd.Index | None = None  # the rows' labels, when the evidence was a table
     target_text: str = ""
     given_text: str = ""
+    precision: Precision = Precision.SINGLE  # of the match between an observed value and a site's
     assumptions: tuple[str, ...] = ()  # which labels it treats as their positions
 
     @property
@@ -165,7 +166,7 @@ def _with_event(question: Question, event: Term) -> Question:
         case Operation("==", (Variable() as variable, Constant(value)) | (Constant(value), Variable() as variable)):
             column = np.full(question.rows, value, dtype=float)
             earlier = question.observed.setdefault(variable, column).reshape(question.rows, -1)
-            clash = ~(np.isnan(earlier) | same(earlier, column[:, None])).all(axis=1)
+            clash = ~(np.isnan(earlier) | same(earlier, column[:, None], Precision.TYPED)).all(axis=1)
             if clash.any():
                 raise question.impossible(clash)
             question.observed[variable] = column

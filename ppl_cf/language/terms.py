@@ -8,6 +8,8 @@ from functools import partial, reduce
 
 import numpy as np
 
+from ppl_cf.language.equality import Precision, same
+
 
 @dataclass(frozen=True, slots=True)
 class Constant:
@@ -58,33 +60,6 @@ Term = Constant | Variable | Operation | Supplied
 World = tuple[tuple[str, Term], ...]
 
 
-def same(left: np.ndarray | float, right: np.ndarray | float) -> np.ndarray:
-    """Equality up to float32 rounding, so that 0.1 + 0.2 is 0.3. Large sums that differ by a cent stay apart."""
-    with np.errstate(invalid="ignore"):
-        gap, rounding = np.abs(np.subtract(left, right)), 2.5e-7 * np.abs(right) + 1e-15
-        most = np.where(looks_rounded(left) | looks_rounded(right), 0.25, 2e-3) if np.any(rounding > 2e-3) else 2e-3
-        return np.equal(left, right) | (gap <= np.minimum(rounding, most))
-
-
-def merge_same(ascending: np.ndarray) -> np.ndarray:
-    """Sorted values, without those that are the `same` as the one before."""
-    return ascending[~same(ascending, np.append(np.nan, ascending[:-1]))]
-
-
-def looks_rounded(values: np.ndarray | float) -> np.ndarray:
-    """Whether a number is a float32 that needs most of its digits, as 0.1 does once it has been one."""
-    with np.errstate(all="ignore"):
-        return (
-            (np.float32(values) == np.float64(values))
-            & (np.frexp(values)[0] * 2**16 % 1 != 0)
-            & (np.mod(values, 1) != 0)
-        )
-
-
-def _same_in_float64(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.equal(left, right) | (np.abs(left - right) <= np.minimum(1e-10 * np.abs(right) + 1e-15, 2e-3))
-
-
 def _holds(value: np.ndarray) -> np.ndarray:
     return np.abs(value) > 0
 
@@ -112,7 +87,9 @@ def apply(operation: Operation, *operands: np.ndarray) -> np.ndarray:
         return operation.operator(*operands)
     function = OPERATORS[operation.operator]
     if operation.operator in COMPARISONS:
-        function = partial(function, equal=_same_in_float64 if operation.in_float64 else same)
+        function = partial(
+            function, equal=partial(same, precision=Precision.DOUBLE if operation.in_float64 else Precision.TYPED)
+        )
     with np.errstate(all="ignore"):
         result = function(*operands) if len(operands) == 1 else reduce(function, operands)
     return np.asarray(result, dtype=float)

@@ -14,8 +14,9 @@ from ppl_cf.data import cells
 from ppl_cf.data.columns import distinct
 from ppl_cf.data.frames import as_series, name_key
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
+from ppl_cf.language.equality import same
 from ppl_cf.language.states import SpeltStates
-from ppl_cf.language.terms import Constant, Recode, Term, same, subject
+from ppl_cf.language.terms import Constant, Recode, Term, subject
 
 _NUMERAL = re.compile(r"-?\d+(\.\d*)?")
 _TRUTH_WORDS = {True: ("true", "yes"), False: ("false", "no")}

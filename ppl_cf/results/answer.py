@@ -15,8 +15,9 @@ from ppl_cf.errors import ConvergenceError, Error, QueryError, UndeterminedError
 from ppl_cf.inference.convergence import ess, pareto_k, rhat
 from ppl_cf.inference.estimate import Estimate, quantiles, spread_and_error
 from ppl_cf.inference.methods import EXACT
+from ppl_cf.language.equality import merge_same
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import is_event, merge_same
+from ppl_cf.language.terms import is_event
 from ppl_cf.results.export import answer_to_arviz
 from ppl_cf.results.report import Block, Report
 

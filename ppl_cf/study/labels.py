@@ -11,7 +11,8 @@ import pandas as pd
 from ppl_cf.data import cells
 from ppl_cf.data.columns import Distinct, distinct, merge
 from ppl_cf.errors import DataError, QueryError, listing
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, same
+from ppl_cf.language.equality import same
+from ppl_cf.language.terms import Constant, Operation, Term, Variable
 from ppl_cf.language.vocabulary import Vocabulary
 
 MAX_LEVELS = 50

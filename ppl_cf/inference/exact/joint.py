@@ -8,8 +8,9 @@ import numpy as np
 
 from ppl_cf.errors import TooLargeError
 from ppl_cf.inference.estimate import Estimate
+from ppl_cf.language.equality import merge_same
 from ppl_cf.language.question import show
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, evaluate, merge_same
+from ppl_cf.language.terms import Constant, Operation, Term, Variable, evaluate
 
 _MAX_CELLS = 2**12
 

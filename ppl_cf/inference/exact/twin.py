@@ -14,8 +14,9 @@ from ppl_cf.inference.exact.twin_network import NewValues, Node, NoTables, TwinN
 from ppl_cf.inference.hidden_noise import Noise, assumptions, undetermined
 from ppl_cf.inference.task import Plan, Task
 from ppl_cf.isolation import building
+from ppl_cf.language.equality import Precision, same
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import Operation, Term, is_event, same
+from ppl_cf.language.terms import Operation, Term, is_event
 from ppl_cf.model.structure import Structure
 
 _MANY_ROWS = 32
@@ -150,9 +151,9 @@ class Twin:
                     hard[node.id] = values.index(column.item())  # a plain integer is much quicker for one row
                 else:
                     hard[node.id] = index = ((node.values[1:] + node.values[:-1]) / 2).searchsorted(column)
-                    possible = possible & same(node.values[index], column)
+                    possible = possible & same(node.values[index], column, question.precision)
                 continue
-            likelihood = np.isnan(column) | same(node.values[:, None], column)
+            likelihood = np.isnan(column) | same(node.values[:, None], column, question.precision)
             if node.is_constant:
                 possible = possible & likelihood[0]
             else:
@@ -189,6 +190,11 @@ def _as_event(term: Term) -> Term:
 
 
 def _has_near_duplicates(values: np.ndarray) -> bool:
-    return values[-1] != values[-1] or bool(
-        len(values) > 1 and (np.diff(values) <= 1e-6 * np.abs(values[1:]) + 1e-14).any()
+    """Whether the nearest value may not be the only one that matches, or may not be known to."""
+    if not (values % 1).any():
+        return False
+    return bool(
+        np.isnan(values[-1])
+        or same(values[1:], values[:-1], Precision.TYPED).any()
+        or (same(values, 0.0) & (values != 0)).any()
     )

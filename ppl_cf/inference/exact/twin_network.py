@@ -13,7 +13,8 @@ import numpy as np
 
 from ppl_cf.errors import Error, TooLargeError
 from ppl_cf.inference.running.worlds import fit_shape
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, apply, same
+from ppl_cf.language.equality import same
+from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, apply
 from ppl_cf.model.structure import Structure, reach
 from ppl_cf.model.tables import DRAW, Table, Tables
 

@@ -123,7 +123,10 @@ class Mechanisms(Intercept):
             factual = self.inputs.factual[name]
             rounding = torch.finfo(site.example.dtype if site.example.is_floating_point() else torch.float64).eps
             value = torch.where(
-                (value - factual).abs() <= (factual.abs() + 1) * (_ROUND_TRIP_ULPS * rounding), factual, value
+                (value - factual).abs()
+                <= (factual.abs() + site.example.double().abs()) * (_ROUND_TRIP_ULPS * rounding),
+                factual,
+                value,
             )
         self.values[name] = value
         if name in self.varying or name in self.inputs.noise:

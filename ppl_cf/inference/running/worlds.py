@@ -73,7 +73,7 @@ def _add_noise(inputs: Inputs, problem: Problem, particles: Particles, world: Wo
         noise = factual.noise.get(name, particles.noise.get(problem.noise_key(name, world)))
         if noise is not None and not (world and name in complete):
             inputs.noise[name] = noise
-        if world and name in problem.observed and not problem.sites[name].discrete:
+        if world and name in problem.observed and (problem.is_continuous(name) or name in problem.solving.scales):
             inputs.factual[name] = factual.value[name]
         if earlier := earlier_runs(problem, particles, name, world):
             inputs.settings[name] = np.stack([run.setting[name] for run in earlier], axis=1)

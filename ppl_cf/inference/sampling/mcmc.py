@@ -6,7 +6,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ppl_cf.errors import Error
-from ppl_cf.inference.convergence import rhat
+from ppl_cf.inference.convergence import ROUNDING, rhat
 from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
 from ppl_cf.inference.sampling.budget import Budget
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
@@ -99,5 +99,5 @@ def _error_of_mean(by_chain: np.ndarray) -> np.ndarray:
 def _effective(by_chain: np.ndarray, error: np.ndarray) -> np.ndarray:
     """By group: the least effective sample size of any element."""
     count, spread = by_chain.shape[1] * by_chain.shape[2], by_chain.std(axis=(1, 2))
-    varies = spread > 1e-11 * np.abs(by_chain).max(axis=(1, 2))
+    varies = spread > ROUNDING * np.abs(by_chain).max(axis=(1, 2))
     return np.where(varies, (spread / np.maximum(error, 1e-300)).clip(max=np.sqrt(count)) ** 2, count).min(axis=1)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from ppl_cf.inference.problem import Problem, Solving
+from ppl_cf.inference.problem import Problem, Scale, Solving
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 
 _CACHED_TRIALS = 64
+_FEW_FLOATS = 1e10  # within a site's spread: among more, no two of its trial values meet by chance
 
 
 def continuous_targets(problem: Problem, found: Arrays) -> Solving:
@@ -15,21 +16,21 @@ def continuous_targets(problem: Problem, found: Arrays) -> Solving:
     children = problem.structure.children()
     smooth = reach([name for name in problem.sites if problem.is_continuous(name)], children.__getitem__)
     names = [name for name in problem.evidence if name in smooth and problem.sites[name].kind == "deterministic"]
-    known, targets, tolerances = problem.structure.trials, {}, {}
+    known, targets, scales = problem.structure.trials, {}, {}
     if names and tuple(names) not in known:
         if len(known) >= _CACHED_TRIALS:
             known.clear()
-        known[tuple(names)] = _sizes_and_atoms(problem, names)
-    for name, (size, atoms) in known.get(tuple(names), {}).items():
-        tolerances[name], observed = 1e-6 * size, problem.evidence[name]
+        known[tuple(names)] = _scales_and_atoms(problem, names)
+    for name, (scale, atoms) in known.get(tuple(names), {}).items():
+        scales[name], observed = scale, problem.evidence[name]
         recurs = (np.isin(observed, atoms) if len(atoms) else np.False_) | found.get(name, False)
         targets[name] = np.where(recurs, np.nan, observed) if recurs.any() else observed
     targets = {name: values for name, values in targets.items() if not np.isnan(values).all()}
-    return Solving(targets=targets, atoms=found, tolerances=tolerances)
+    return Solving(targets=targets, atoms=found, scales=scales)
 
 
-def _sizes_and_atoms(problem: Problem, names: list[str]) -> dict[str, tuple[float, np.ndarray]]:
-    """For those of some sites that have a density under the prior: their usual size, and the values that recur."""
+def _scales_and_atoms(problem: Problem, names: list[str]) -> dict[str, tuple[Scale, np.ndarray]]:
+    """For those of some sites that have a density under the prior: their scale, and the values that recur."""
     rng, draws = np.random.default_rng(1), problem.structure.draws
     particles = problem.trial_particles(rng, 256)
     fixed = {name: values for name, values in problem.evidence_of(particles.group).items() if name in draws}
@@ -38,7 +39,10 @@ def _sizes_and_atoms(problem: Problem, names: list[str]) -> dict[str, tuple[floa
         values = np.sort(run.value[name], axis=0)
         atoms, values = np.unique(values[1:][values[1:] == values[:-1]]), values[np.isfinite(values)]
         if not np.isin(values, atoms).all() and not (values == values.round()).all():
-            if len(atoms) > len(values) / 50 and problem.sites[name].example.element_size() < 8:
-                atoms = atoms[[(values == atom).mean() > 0.02 for atom in atoms]]  # float32 values collide
-            found[name] = float(np.median(np.abs(values[values != 0]))), atoms
+            levels = np.unique(values)
+            eps = float(np.finfo(np.float32 if problem.is_single_precision(name) else float).eps)
+            scale = Scale(float(np.median(np.abs(levels - np.median(levels)))), float(np.median(np.abs(levels))), eps)
+            if scale.spread < _FEW_FLOATS * eps * scale.size:  # values collide by rounding alone
+                atoms = atoms[[(values == atom).mean() > 0.02 for atom in atoms]] if len(atoms) else atoms
+            found[name] = scale._replace(spread=scale.spread or scale.size), atoms
     return found

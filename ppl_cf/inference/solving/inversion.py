@@ -12,7 +12,7 @@ from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.solving.bracket import Bracket, crossings
 from ppl_cf.inference.solving.probing import computed, run_at
 from ppl_cf.inference.steps import run_conditioned
-from ppl_cf.language.terms import same
+from ppl_cf.language.equality import same
 from ppl_cf.model.distributions.finite import edges, monotone_choice
 from ppl_cf.model.program import Arrays
 
@@ -136,7 +136,7 @@ def _curve(
         ):
             bracket.update(guess[0], value[0] - target)
 
-    step = 1e-2 if single else 1e-5
+    step = max(problem.solving.scales[equation.site].step for equation in equations)
     points = [np.stack([bracket.new - step, bracket.new, bracket.new + step]) for bracket in brackets]
     roots: list[tuple[np.ndarray, ...]] = []
     for equation, bracket, (noise, value) in zip(

@@ -20,6 +20,7 @@ from ppl_cf.inference.solving.roots import COARSE, FINE, FlatAtZero, TooManyRoot
 from ppl_cf.model.program import Arrays
 
 _POINTS_PER_BATCH = 2**20
+_ROUNDING = 4
 
 
 def search(site: str, noises: list[str], others: list[str], is_monotone: bool) -> Stage:
@@ -78,7 +79,12 @@ class Search:
         if self.others:
             self._check_others_are_idle(particles, solved, starts, ~np.isnan(target))
         how = COARSE if self.is_monotone else FINE
-        roots = find_roots(gap, 2e-7 * np.abs(target), problem.solving.tolerances[self.site], how)
+        roots = find_roots(
+            gap,
+            _ROUNDING * problem.solving.scales[self.site].eps * np.abs(target),
+            problem.tolerance(self.site, target),
+            how,
+        )
         found = ~np.isnan(roots)
         if chooser is None and (found.sum(axis=0) > 1).any():
             raise Unsolved([self.site])
@@ -104,7 +110,7 @@ class Search:
 
     def _slopes(self, particles: Particles, solved: Arrays, points: list[np.ndarray]) -> np.ndarray:
         """The sum of the absolute slopes along the axes."""
-        step = 1e-2 if self.problem.is_single_precision(self.site) else 1e-6
+        step = self.problem.solving.scales[self.site].step
         nudged = [
             np.concatenate([z + sign * step * (axis == at) for axis in range(len(points)) for sign in (-1, 1)])
             for at, z in enumerate(points)

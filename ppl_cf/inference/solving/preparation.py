@@ -12,6 +12,7 @@ from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.solving.equations import Findings, plan_solving
 from ppl_cf.inference.solving.inversion import Equation, choose, draw_beforehand
 from ppl_cf.inference.steps import abduct, predict_all, run_conditioned
+from ppl_cf.language.equality import merge_same, same
 from ppl_cf.language.question import show
 from ppl_cf.language.terms import Operation, variables
 from ppl_cf.model.structure import reach
@@ -42,12 +43,7 @@ def with_own_noise_summed_out(problem: Problem) -> Problem:
             for site in own
             if site.probs is not None and site.shape == sites[name].shape and site.categories <= MAX_OPTIONS
         ]
-        if (
-            own
-            and sites[name].kind == "deterministic"
-            and name not in problem.solving.tolerances
-            and not own[0].event_dim
-        ):
+        if own and sites[name].kind == "deterministic" and name not in problem.solving.scales and not own[0].event_dim:
             finite.append(Equation(name, own[0].name))
     if not finite:
         return problem
@@ -62,8 +58,9 @@ def _refuse_equations(problem: Problem, rng: np.random.Generator) -> None:
         if is_equation and any(problem.has_continuous_cause(variable.name) for variable in variables(event)):
             particles = predict_all(problem, abduct(problem, problem.trial_particles(rng, 64)))
             left, right = map(particles.evaluate, event.operands)  # type: ignore[union-attr]
-            gaps = (left.reshape(len(particles), -1) - right.reshape(len(particles), -1))[:, 0].round(9)
-            if len(np.unique(gaps)) > 0.9 * len(particles) and (gaps != gaps.round()).any():
+            left, right = (side.reshape(len(particles), -1)[:, 0] for side in (left, right))
+            gaps = np.where(same(left, right), 0.0, left - right)
+            if len(merge_same(np.unique(np.float32(gaps)).astype(float))) > 0.9 * len(gaps) and (gaps % 1).any():
                 raise ModelError(
                     f"The evidence {show(event)} is an exact equation in continuous quantities, which can be treated "
                     "only for one site in the factual world. Make it a site of the model, or observe an interval."
@@ -106,12 +103,13 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> Problem:
         near = np.arange(0, len(first), 2)
         runs = [_run_all_worlds(split, particles.take(near)) for particles in (first, replace(first, noise=mixed))]
         kept = kept[near]
+    rounding = 1e-6 if problem.structure.reader.uses_float32 else 1e-14
     for world, run in runs[0].runs.items():
         again = runs[1].runs[world].flattened()
         for (part, name), values in run.flattened().items():
             moves = part == "log_weight" or (part not in ("reached", "observed") and name in uncertain)
             if moves and not np.allclose(
-                values[kept], again.get((part, name), values)[kept], rtol=1e-6, atol=0, equal_nan=True
+                values[kept], again.get((part, name), values)[kept], rtol=rounding, atol=0, equal_nan=True
             ):
                 return problem
     return split

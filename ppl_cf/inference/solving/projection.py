@@ -37,7 +37,9 @@ def project(sites: list[str], noises: list[str], problem: Problem, particles: Pa
     values = _side_by_side([run.computed[name] for name in sites]).reshape(len(points), len(particles), -1)
     changes = np.moveaxis(values[1:] - values[0], 0, -1)
     jacobian, seen = changes[..., :-_CHECKS], changes[..., -_CHECKS:]
-    if not (np.abs(jacobian @ scattered.T - seen) <= 1e-5 * np.abs(values).max(axis=0)[..., None]).all():
+    eps = max(problem.solving.scales[name].eps for name in sites)
+    tolerance = 1e-5 * np.ptp(values, axis=0) + 8 * len(points) * eps * np.abs(values).max(axis=0)
+    if not (np.abs(jacobian @ scattered.T - seen) <= tolerance[..., None]).all():
         raise Unsolved(sites)
 
     gap = (
