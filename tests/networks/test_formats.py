@@ -125,6 +125,7 @@ REFUSED = {
     "line 10 .* given before": ("bif", BIF.replace("(yes, 12+)", "(yes, <5)")),
     "line 10 names the state 'maybe'": ("bif", BIF.replace("(no,", "(maybe,")),
     "'alarm' given fire=yes, load=12": ("bif", BIF.replace("0.7, 0.3", "0.7, 0.7")),
+    "quotation mark": ("bif", BIF.replace('"off"', '"off')),
     "line 8 opens": ("bif", BIF[:-1]),
     "cycle": ("bif", BIF.replace("( fire ) { table", "( fire | alarm ) { default")),
     "variable 'fire' is given twice": ("bif", BIF.replace("variable load", "variable fire")),

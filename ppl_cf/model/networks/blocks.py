@@ -28,7 +28,9 @@ def read_statements(path: Path, comment: str) -> list[Statement]:
     open_blocks = [Statement("", 1, [])]
     parts: list[str] = []
     line = 1
-    for piece in pieces.finditer(path.read_text(encoding="utf-8-sig") + ";"):
+    for piece in pieces.finditer(path.read_text(encoding="utf-8-sig") + "\n;"):
+        if piece[0] == '"':
+            raise Unreadable(f"a quotation mark is never closed, in the statement after line {line}")
         if not piece["mark"]:
             parts.append(piece["text"] or " " + "\n" * piece[0].count("\n"))
             continue

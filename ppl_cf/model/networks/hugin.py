@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 from ppl_cf.model.networks.blocks import Statement, read_statements, words
 from ppl_cf.model.networks.network import (
     Network,
@@ -87,5 +89,5 @@ def _table(block: Statement, states: Mapping[str, list[str]]) -> Table:
         raise Unreadable(f"{name!r} has no table")
     weights = probabilities(name, re.sub("[()]", " ", attributes["data"]).split(), shape_of(name, parents, states))
     totals = weights.sum(axis=-1, keepdims=True)
-    totals[totals <= 0] = 1  # such a row is refused later
+    totals[~(np.isfinite(totals) & (totals > 0))] = 1  # such a row is refused later
     return Table(name, parents, weights / totals)

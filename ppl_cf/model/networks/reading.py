@@ -20,6 +20,7 @@ READERS: dict[str, Callable[[Path], Network]] = {
     ".xml": read_xmlbif,
     ".xdsl": read_xdsl,
     ".net": read_hugin,
+    ".oobn": read_hugin,
 }
 
 
