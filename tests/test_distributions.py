@@ -5,6 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from catalogue import OTHERS
 from scipy import special, stats
 
 import ppl_cf as cf
@@ -60,12 +61,10 @@ def test_a_subclass_is_not_taken_for_its_parent():
     assert_close(scm.query("y", seed=0), np.sqrt(2 / np.pi))
 
 
-@pytest.mark.parametrize(
-    "law", [lambda x: dist.VonMises(0.0, 1 + x), lambda x: dist.FoldedDistribution(dist.Normal(1 + x, 1.0))]
-)
-def test_noise_with_no_quantile_is_not_carried(law):
+@pytest.mark.parametrize("name", ["Multinomial", "absolute value", "squared normal"])
+def test_noise_with_no_quantile_is_not_carried(name):
     with pytest.raises(cf.ModelError, match="no quantile function"):
-        cf.SCM(lambda: pyro.sample("y", law(coin()))).query("y(x=1) < y(x=0)")
+        cf.SCM(lambda: pyro.sample("y", OTHERS[name](coin()))).query("y(x=1) < y(x=0)")
 
 
 def test_a_model_that_is_already_intervened_on_is_refused():

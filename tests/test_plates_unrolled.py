@@ -32,7 +32,8 @@ def random_story(rng):
             elif keep is True:
                 values.append(pyro.sample(f"v{at}{suffix}", law, obs=torch.tensor(1)))
             else:
-                values.append(pyro.sample(f"v{at}{suffix}", law.expand([SIZE]).mask(keep), obs=torch.ones(SIZE).long()))
+                seen = torch.where(keep, 1.0, torch.nan)
+                values.append(pyro.sample(f"v{at}{suffix}", law.expand([SIZE]).mask(keep), obs=seen).long())
         return values[-1]
 
     def model(plated):

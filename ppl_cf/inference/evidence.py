@@ -14,6 +14,9 @@ from ppl_cf.language.question import show
 from ppl_cf.language.terms import COMPARISONS, Operation, Term, variables
 from ppl_cf.model.program import Arrays
 
+_NEGLIGIBLE_LOG_WEIGHT = -25.0  # beside the best particle's
+_FEWEST_THAT_ANSWER = 20  # every sampler demands a larger effective sample
+
 
 class Unsolved(ModelError):
     """Exact evidence on continuous deterministic sites could not be reproduced in the way that was tried."""
@@ -152,10 +155,32 @@ def check_particles(problem: Problem, particles: Particles) -> None:
             f"The site {name!r} sometimes has invalid parameters, or no finite density. "
             "Keep its mechanism within its domain."
         )
+    _check_replay(problem, particles)
     if not problem.trusts_noise and (
         names := [name for name in problem.undetermined if _is_ambiguous(problem, particles, name, alive)]
     ):
         raise undetermined(names)
+
+
+def _check_replay(problem: Problem, particles: Particles) -> None:
+    """Raise if the abducted noise of a particle that counts does not give its evidence back."""
+    for name, missed in particles.runs[FACTUAL].missed.items():
+        if not (missed := np.nan_to_num(missed)).any():
+            continue
+        log_weight, group = particles.final_log_weight, particles.group
+        best = np.full((problem.groups, problem.parts), -np.inf)
+        np.maximum.at(best, group, log_weight)
+        counts = log_weight > best[group] + _NEGLIGIBLE_LOG_WEIGHT
+        if any(not problem.sites[free].discrete for free, _ in problem.free_noise() if free != name):
+            # A sampler that has yet to find the evidence has a few far-off particles, and will not answer from them.
+            counting = np.zeros_like(best)
+            np.add.at(counting, group, counts)
+            counts &= counting[group] >= _FEWEST_THAT_ANSWER
+        if (counts & (by_part(problem, missed, name in problem.per_part) > 0)).any():
+            raise ModelError(
+                f"The noise of {name!r} cannot be recovered: its value lies so far in a tail, or between two modes, "
+                "that no noise gives it back. Check the value, or write the site as a function of a noise site."
+            )
 
 
 def _is_ambiguous(problem: Problem, particles: Particles, name: str, alive: np.ndarray) -> bool:

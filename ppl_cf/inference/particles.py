@@ -45,6 +45,7 @@ class Run(BySite):
     computed: dict[str, Any] = field(default_factory=dict)  # what an observed deterministic site's mechanism gave
     observed: dict[str, Any] = field(default_factory=dict)  # and what it was conditioned on
     noise: dict[str, Any] = field(default_factory=dict)  # abducted from a fixed value
+    missed: dict[str, Any] = field(default_factory=dict)  # where replaying that noise does not give the value
     setting: dict[str, Any] = field(default_factory=dict)  # what a site that hides its noise responded to
     response: dict[str, Any] = field(default_factory=dict)  # and the position of its value
     reached: dict[str, Any] = field(default_factory=dict)  # its turn in the run, where runs take different paths

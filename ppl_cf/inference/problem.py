@@ -152,10 +152,16 @@ class Problem:
         for name, site in self.sites.items():
             settled = name in self.known or name in self.solving.solved
             for world in self.scope.worlds_of(name) if site.kind == "random" else ():
-                # A discrete value narrows its noise down without fixing it.
-                if not settled or (world and site.discrete):
+                if not settled or (world and self._has_probability(site)):
                     keys[self.noise_key(name, world)] = None
         return [*keys, *((name, FACTUAL) for name in self.solving.choosers)]
+
+    def _has_probability(self, site: Site) -> bool:
+        """Whether a site's fixed value may have a probability, and so only narrows its noise down."""
+        if not site.point_masses:
+            return site.discrete
+        seen = self.evidence.get(site.name, site.observation)
+        return seen is None or bool(np.isnan(site.point_masses).any() or np.isin(seen, site.point_masses).any())
 
     def drawn_sites(self) -> list[str]:
         """The free factual sites that can only be drawn."""

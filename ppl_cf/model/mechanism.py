@@ -6,15 +6,20 @@ from there. All noise is standard normal, so that every sampler works in one spa
 
 from functools import cached_property
 
+import pyro.distributions as dist
 import torch
 
 from ppl_cf.errors import ModelError
 from ppl_cf.model.density import log_density, position
 from ppl_cf.model.distributions import finite
+from ppl_cf.model.distributions.noise import FARTHEST_NOISE, Quantiles
 from ppl_cf.model.distributions.quantiles import quantiles
-from ppl_cf.model.program import only_where
+from ppl_cf.model.program import is_all_finite, is_always, only_where
 from ppl_cf.model.reader import Site
 from ppl_cf.model.statements import Statement, has_valid_parameters
+
+_ROUNDING = 1e-12  # what undoing and redoing a quantile function adds, relative to the value
+_REPLAY_PRECISION = 1e-6  # relative to the spread; far below any error bar
 
 
 class Mechanism:
@@ -47,6 +52,10 @@ class Mechanism:
             "Write the site as a function of its parents and a noise site."
         )
 
+    def misses(self, noise: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:
+        """Where replaying abducted noise fails to give the value back. None if it cannot fail."""
+        return None
+
     def log_prob(self) -> torch.Tensor:
         """The log density, by element, of the value that is observed or replayed here."""
         return log_density(self.statement, self.site)
@@ -75,15 +84,33 @@ class Weight(Mechanism):
 class ByQuantile(Mechanism):
     """A continuous site or a count, which keeps its quantile. One without a quantile function can only be drawn."""
 
+    @cached_property
+    def _quantiles(self) -> Quantiles | None:
+        return quantiles(self.statement.fn) if self.site.has_quantiles else None
+
     def forward(self, noise: torch.Tensor) -> torch.Tensor:
-        fn = self.statement.fn
-        law = quantiles(fn)
-        value = law.value(noise) if law else fn.expand(self.site.batch_shape).sample()
+        law = self._quantiles
+        value = law.value(noise) if law else self.statement.message["fn"].sample()
         return self._where_valid(value.double())
 
     def abduct(self, value: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
-        law = quantiles(self.statement.fn)
-        return law.noise(value, spare).double() if law and law.noise else super().abduct(value, spare)
+        law = self._quantiles
+        if not (law and law.noise):
+            return super().abduct(value, spare)
+        noise = law.noise(value, spare).double()
+        # A value on the edge of the support, or past all that float64 can tell apart, has no finite noise.
+        return noise if is_all_finite(noise) else noise.nan_to_num(0.0, FARTHEST_NOISE, -FARTHEST_NOISE)
+
+    def misses(self, noise: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:
+        if type(self.statement.fn) is dist.Normal:
+            return None
+        precision = max(_REPLAY_PRECISION, torch.finfo(torch.get_default_dtype()).eps ** 0.5)
+        gap = (self.forward(noise) - value).abs()
+        missed = gap > _ROUNDING * value.abs()
+        if is_always(~missed):
+            return missed
+        spread = (self.forward(torch.ones_like(noise)) - self.forward(-torch.ones_like(noise))).abs()
+        return missed & (gap > precision * (1 if self.site.discrete else spread + value.abs().minimum(100 * spread)))
 
 
 class Monotone(Mechanism):

@@ -85,9 +85,14 @@ def is_all_finite(values: torch.Tensor) -> bool:
     return math.isfinite(debug_unwrap(values).sum())
 
 
+def is_always(condition: torch.Tensor) -> bool:
+    """Whether a condition holds for every element of every unit."""
+    return bool(debug_unwrap(condition).all())
+
+
 def only_where(keep: torch.Tensor, values: torch.Tensor, fill: float) -> torch.Tensor:
     """`torch.where`, skipped if it would keep every value of every unit."""
-    return values if debug_unwrap(keep).numpy().all() else torch.where(keep, values, fill)
+    return values if is_always(keep) else torch.where(keep, values, fill)
 
 
 def run_one_by_one(unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int) -> Arrays:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,9 @@ import pyro.distributions as dist
 import torch
 
 from ppl_cf.errors import ModelError
-from ppl_cf.model.distributions.finite import count_categories, edges, probabilities
-from ppl_cf.model.distributions.quantiles import quantiles
+from ppl_cf.model.distributions import scoring
+from ppl_cf.model.distributions.finite import count_categories, edges, is_customised, probabilities
+from ppl_cf.model.distributions.quantiles import checked_quantiles
 from ppl_cf.model.program import Program
 from ppl_cf.model.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sources
 from ppl_cf.model.statements import Intercept, Kind, Statement, has_valid_parameters
@@ -29,11 +31,16 @@ class Site:
     kind: Kind
     example: torch.Tensor  # a value that it took
     shape: tuple[int, ...]
-    observation: np.ndarray | None = None  # what the model itself observes here, with NaN where it is masked
+    observation: np.ndarray | None = None  # what the model itself observes here, with NaN where that is missing
+    is_masked: bool = False  # whether a mask may drop some of its density
+    has_placeholders: bool = False  # whether its masked values only stand in for missing ones
     categories: int = 0  # the number of values of a random site that lists them
     possible_values: int = 0  # how many of them have a chance, in the last run that reached it
     discrete: bool = False
+    point_masses: tuple[float, ...] = ()  # the values that have a probability, beside its density
     has_quantiles: bool = False
+    cells: int = 1  # roughly how many numbers its mechanism holds for each element
+    make_ups: frozenset[tuple] = frozenset()  # of the distributions seen here, which may differ between branches
     event_dim: int = 0
     in_plate: bool = False
     is_mixed: bool = False  # random in one branch, and computed in another
@@ -59,6 +66,17 @@ class Site:
         """The edges of its `probs`, worked out once."""
         return edges(torch.tensor(self.probs))
 
+    def is_news(self, fn: Any) -> bool:
+        """Whether reading has yet to see such a distribution here."""
+        return scoring.make_up(fn) not in self.make_ups or 0 < self.categories < count_categories(fn)
+
+    def fixed(self, statement: Statement) -> torch.Tensor:
+        """The value observed or replayed here, in float64, with NaN wherever there is none."""
+        value = statement.fixed.expand(self.shape)
+        return (
+            statement.masked(value, torch.nan) if self.has_placeholders and statement.message["is_observed"] else value
+        )
+
     def cast(self, value: torch.Tensor) -> torch.Tensor:
         """Values in the dtype that the model uses here, unless that would change them."""
         converted = value.to(self.example.dtype)
@@ -82,6 +100,7 @@ class Reader:
         self.program = program
         self.sites: dict[str, Site] = {}
         self.escaped: Sources = NONE
+        self._masked: dict[str, Statement] = {}
         self.kinked: set[str] = set()
         self.turned: set[str] = set()
         self.uses_float32 = self.writes_in_place = False
@@ -131,6 +150,27 @@ class Reader:
         self.uses_float32 |= tracker.saw_float32 or any(value.dtype == torch.float32 for value in values.values())
         return values
 
+    def settle_masks(self) -> None:
+        """Once the sites are known, tell the masked observations that are values from those that fill gaps.
+
+        A mask drops a density and keeps the value. But where a tensor masks values that no other site reads, as
+        with padding or `obs_mask=`, they mean nothing, and questions about them are about what is missing.
+        """
+        read = NONE.union(*(site.parents for site in self.sites.values()))
+        while self._masked:
+            name, statement = self._masked.popitem()
+            site = self.sites[name]
+            if site.observation is None or not site.is_masked:
+                continue
+            is_switched_off = any(mask is False for mask, _ in statement.masks)
+            is_obs_mask = name.endswith("_observed") and name.replace("_observed", "_unobserved") in self.sites
+            site.has_placeholders = is_obs_mask or not (is_switched_off or name in read)
+            if site.has_placeholders:
+                site.observation = np.where(statement.unmasked(site.shape), site.observation, np.nan)
+            values = np.nan_to_num(site.observation)
+            if site.categories and not np.isin(values, np.arange(site.categories)).all():
+                raise ModelError(f"The site {name!r} observes a value that it cannot take. Mask a valid one instead.")
+
     def _draws_again(self, values: dict[str, torch.Tensor]) -> bool:
         """Whether Python's or NumPy's generator moves during another run along the same path."""
 
@@ -171,12 +211,17 @@ class Reader:
             raise stray_randomness(f"The site {site.name!r}")
 
         if statement.kind == "random":
+            if scoring.make_up(fn) not in site.make_ups:
+                _note_distribution(site, fn)
             if site.categories and tracker.sources([getattr(fn, "total_count", None)]):
                 site.categories = 0  # how many values it has depends on other sites
             if site.categories:
                 site.categories = max(site.categories, count_categories(fn))
-            if site.parents and not all(part.bijective for part in getattr(fn, "transforms", ())):
-                site.has_quantiles = False  # folding keeps the base's noise, which is not the site's quantile
+            if statement.masks:
+                site.is_masked |= bool(tracker.sources(statement.masks)) or not statement.unmasked(site.shape).all()
+                self._masked.setdefault(site.name, statement)
+            if site.point_masses:
+                self.kinked.add(site.name)  # its value is flat in its noise there
             site.probs = None
             if site.categories and not site.inputs:
                 probs = probabilities(fn, site.categories).numpy()
@@ -245,25 +290,47 @@ def _describe(statement: Statement) -> Site:
         if not site.observed and np.any(np.asarray(message["scale"]) != 1):
             raise ModelError(f"The unobserved site {name!r} is under poutine.scale. Scale only the observations.")
         site.categories, site.event_dim = count_categories(fn), len(fn.event_shape)
-        site.discrete = bool(site.categories) or fn.support.is_discrete
+        site.discrete = bool(site.categories) or scoring.is_discrete(fn)
         if not site.discrete and not example.is_floating_point():  # whole numbers were observed, but any can occur
             site.example = example.to(torch.get_default_dtype())
-        site.has_quantiles = type(fn) in _HOLD_ONLY_TENSORS or quantiles(fn) is not None
+        site.has_quantiles, site.point_masses = True, scoring.point_masses(fn)
         site.in_plate = bool(message["cond_indep_stack"])
     return site
 
 
+def _note_distribution(site: Site, fn: Any) -> None:
+    """Keep what holds of every distribution that the site has had."""
+    categories = count_categories(fn)
+    is_discrete = bool(categories) or scoring.is_discrete(fn)
+    if (site.discrete, bool(site.point_masses)) != (is_discrete, scoring.has_point_mass(fn)):
+        raise ModelError(
+            f"The site {site.name!r} has probabilities in one branch and a density in another, which cannot be "
+            "compared. Give each branch a site of its own."
+        )
+    site.make_ups |= {scoring.make_up(fn)}
+    site.categories = site.categories if categories else 0
+    if type(fn) not in _HOLD_ONLY_TENSORS:
+        law = checked_quantiles(fn)
+        site.has_quantiles &= law is not None
+        site.cells = max(site.cells, law.cells if law and not site.categories else 1)
+
+
 def _sources_of_density(statement: Statement, site: Site, tracker: Provenance) -> Sources:
-    """The sites behind a distribution that may keep its parameters anywhere: those that its density reads."""
+    """The sites behind a distribution that may keep its parameters anywhere: those that it reads."""
+    fn = statement.fn
     before = tracker.escaped, tracker.kinked, tracker.strangers
     tracker.escaped, tracker.kinked, tracker.strangers = NONE, set(), []
     tracker.resume()
     try:
-        density = statement.fn.log_prob(site.example)
-    except NotImplementedError:
-        density = None
+        density = drawn = None
+        with suppress(NotImplementedError, KeyError):  # the second is from a flow without an inverse
+            density = fn.log_prob(site.example)
+        sources = tracker.sources([density, *vars(fn).values()]) | tracker.escaped
+        if density is None or is_customised(fn):
+            with suppress(NotImplementedError):
+                drawn = fn.sample()
+            sources |= (tracker.sources([drawn]) | tracker.escaped) - {STRAY_RANDOMNESS}
     finally:
         tracker.pause()
-    sources = tracker.sources([density, *vars(statement.fn).values()]) | tracker.escaped
     tracker.escaped, tracker.kinked, tracker.strangers = before
     return sources

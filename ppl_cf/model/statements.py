@@ -8,9 +8,11 @@ import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
-from torch.func import debug_unwrap
 
 from ppl_cf.errors import ModelError
+from ppl_cf.model.distributions.finite import is_customised
+from ppl_cf.model.distributions.scoring import parts
+from ppl_cf.model.program import is_always
 
 Kind = Literal["random", "deterministic", "factor"]
 _TRUE = torch.tensor(True)
@@ -29,7 +31,7 @@ class Statement:
             raise ModelError(f"The site {self.name!r} draws from {fn!r}. Use a class from pyro.distributions.")
         if message["mask"] is not None:
             self.masks.append((message["mask"], fn.event_dim))
-        while isinstance(fn, _WRAPPERS):
+        while isinstance(fn, _WRAPPERS) and not is_customised(fn):
             if isinstance(fn, dist.MaskedDistribution):
                 self.masks.append((fn._mask, fn.event_dim))
             fn = fn.base_dist
@@ -49,15 +51,18 @@ class Statement:
 
     @property
     def fixed(self) -> torch.Tensor:
-        """The value observed or replayed here, in float64, with NaN wherever there is none."""
+        """The value observed or replayed here, in float64, masked or not; NaN if there is none."""
         value = torch.nan if self.message["value"] is None else self.message["value"]
-        value = torch.as_tensor(value, dtype=torch.float64)
-        return self.masked(value, torch.nan) if self.kind == "random" and self.message["is_observed"] else value
+        return torch.as_tensor(value, dtype=torch.float64)
 
     @property
     def log_factor(self) -> torch.Tensor:
         """What a `pyro.factor` adds to the log weight."""
         return self.masked(self.fn.log_factor.double(), 0.0) * self.message["scale"]
+
+    def unmasked(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """Which elements of a value keep their density."""
+        return self.masked(torch.ones(shape), 0.0) > 0
 
     def masked(self, value: torch.Tensor, fill: float) -> torch.Tensor:
         for mask, event_dim in self.masks:
@@ -89,8 +94,12 @@ class Intercept(Messenger):
 
 def has_valid_parameters(fn: Any) -> torch.Tensor:
     """Whether the parameters that the distribution was given meet their constraints, by element."""
-    valid = _TRUE
-    for name, constraint in getattr(fn, "arg_constraints", {}).items():
+    checks = []
+    try:
+        constraints = getattr(fn, "arg_constraints", {})
+    except NotImplementedError:
+        constraints = {}
+    for name, constraint in constraints.items():
         given = vars(fn).get(name)
         # Checks on matrices need Python's `if`, and a bad matrix fails its factorisation anyway.
         if (
@@ -98,7 +107,14 @@ def has_valid_parameters(fn: Any) -> torch.Tensor:
             and not torch.distributions.constraints.is_dependent(constraint)
             and constraint.event_dim < 2
         ):
-            meets = constraint.check(given)
-            valid = valid if debug_unwrap(meets).numpy().all() else valid & meets
-    base = getattr(fn, "base_dist", None)
-    return valid if base is None or base.batch_shape != fn.batch_shape else valid & has_valid_parameters(base)
+            checks.append(constraint.check(given))
+    checks += map(has_valid_parameters, parts(fn))
+    if isinstance(fn, torch.distributions.MixtureSameFamily):
+        checks.append(has_valid_parameters(fn.mixture_distribution))
+
+    valid = _TRUE
+    for meets in checks:
+        if meets is not _TRUE and not is_always(meets):
+            own_axes = len(fn.batch_shape)  # any after those are a mixture's components, or those of a joint draw
+            valid = valid & (meets.flatten(own_axes).all(-1) if meets.dim() > own_axes else meets)
+    return valid

@@ -12,7 +12,9 @@ import torch
 
 from ppl_cf.errors import Error, ModelError
 from ppl_cf.isolation import isolated
-from ppl_cf.model.distributions.finite import count_categories, probabilities
+from ppl_cf.model.distributions import scoring
+from ppl_cf.model.distributions.finite import count_categories, is_customised, probabilities
+from ppl_cf.model.distributions.quantiles import quantiles
 from ppl_cf.model.program import Arrays, ModelFailure, Program, Tensors, blame_model, run_as_batch, run_one_by_one
 from ppl_cf.model.reader import Reader, Site, stray_randomness
 from ppl_cf.model.statements import Intercept, Statement, has_valid_parameters
@@ -57,6 +59,7 @@ class Structure:
                 self._runs = [self.reader.run()]
             if self.opaque:
                 self._runs += [self.reader.run(_any_possible_value) for _ in range(EXPLORING_RUNS)]
+            self.reader.settle_masks()
             # Parameters that the model made for itself leave the store with us, and cannot be made inside a batch.
             self.program = self.reader.program = self.program.with_stored_params(leave_out=callers_params)
         if not self.sites:
@@ -77,6 +80,7 @@ class Structure:
         with blame_model("on a rare branch", "Check the mechanisms there."):
             cast = {name: self.sites[name].cast(value) for name, value in values.items()}
             self._runs.insert(0, self.reader.run(lambda statement: cast.get(statement.name)))
+        self.reader.settle_masks()
         for cache in (self._tables, self.plans, self.trials, self.domains):
             cache.clear()
         vars(self).pop("_effective_controls", None)
@@ -139,7 +143,7 @@ class Structure:
         """Run `unit` on each row of the inputs: as one batch where the model allows it."""
         if not self.batched:
             return run_one_by_one(unit, inputs, count)
-        widest = max(prod(site.shape) * max(site.categories, 1) for site in self.sites.values())
+        widest = max(prod(site.shape) * max(site.categories, site.cells) for site in self.sites.values())
         return run_as_batch(unit, inputs, count, chunk=min(max(_CELLS_PER_CHUNK // max(widest, 1), 1), 2**17))
 
     def tables(self, extra: Mapping[str, Collection[float]] | None = None, patient: bool = True) -> Tables:
@@ -194,14 +198,26 @@ class Structure:
             elif site.categories:
                 responses[name] = probabilities(fn, site.categories)
             else:
-                responses[name] = fn.log_prob(held[name]) * has_valid_parameters(fn)
-                if not (site.has_quantiles or site.observed or name in self.draws):
-                    fn.sample()  # it will have to be drawn, and some samplers cannot be batched
+                responses[name] = _response(site, statement, held[name], is_drawn=name not in self.draws)
             return held[name].clone()
 
         with torch.no_grad(), Intercept(hold):
             self.program()
         return responses
+
+
+def _response(site: Site, statement: Statement, value: torch.Tensor, is_drawn: bool) -> torch.Tensor:
+    """The density at a value. It also takes the steps that a run would, since not all of them can be batched."""
+    fn = statement.fn
+    if is_drawn and not (site.has_quantiles or site.observed):
+        statement.message["fn"].sample()
+    elif site.has_quantiles and (law := quantiles(fn)) and (law.is_guess or is_customised(fn)):
+        law.value(torch.zeros_like(value, dtype=torch.float64))
+    try:
+        return scoring.log_prob(fn, value if site.event_dim else 1.0 * value) * has_valid_parameters(fn)
+    except (NotImplementedError, KeyError, ModelError):  # it has no density, which only evidence on it would need
+        with torch.random.fork_rng(devices=[]):
+            return fn.sample()
 
 
 def reach(start: Iterable[str], neighbours: Callable[[str], Iterable[str]], avoid: Collection[str] = ()) -> set[str]:

@@ -245,7 +245,7 @@ class _Tabulation:
             record[name, "reached"] = torch.ones(())
         if site.observed and not _is_weight(site):
             record[name, "observed"] = torch.where(
-                torch.as_tensor(statement.message["scale"]) == 1, statement.fixed, torch.nan
+                (torch.as_tensor(statement.message["scale"]) == 1) & statement.unmasked(()), statement.fixed, torch.nan
             )
 
     def store(self, names: list[str], plan: Design, results: Arrays, handed: Mapping[str, tuple[float, ...]]) -> None:

@@ -20,7 +20,6 @@ from ppl_cf.inference.running.responses import as_before, setting_of
 from ppl_cf.inference.running.score import add_score
 from ppl_cf.language.terms import World
 from ppl_cf.model.density import position
-from ppl_cf.model.distributions import finite
 from ppl_cf.model.mechanism import Mechanism, mechanism_of
 from ppl_cf.model.program import Tensors, for_every_unit, is_all_finite
 from ppl_cf.model.reader import Site
@@ -108,7 +107,7 @@ class Mechanisms(Intercept):
         if site is None:
             raise UnreadPath(self.values)
         if opaque and statement.kind == "random":
-            if site.kind != "random" or 0 < site.categories < finite.count_categories(statement.fn):
+            if site.is_news(statement.fn):
                 raise UnreadPath(self.values)
             if not site.observed and tuple(statement.message["fn"].shape()) != site.shape:
                 raise _changes_shape(site.name)
@@ -159,9 +158,9 @@ class Mechanisms(Intercept):
     def _random(self, mechanism: Mechanism) -> torch.Tensor:
         site, statement, problem = mechanism.site, mechanism.statement, self.problem
         name = site.name
-        if name in self.inputs.evidence:
+        if name in self.inputs.evidence and site.has_placeholders:
             statement.masks = []  # they hide the model's own observations, and not the question's
-        fixed = None if statement.message["value"] is None else statement.fixed.expand(site.shape)
+        fixed = None if statement.message["value"] is None else site.fixed(statement)
         hides_noise = self.world in problem.hidden.get(name, ())
         if hides_noise:
             causes = (problem.sites[cause] for cause in sorted(problem.structure.causes(name)))
@@ -193,6 +192,8 @@ class Mechanisms(Intercept):
                 gaps = fixed.isnan() if spare.dim() >= fixed.dim() else fixed.isnan().any(-1)
                 noise = torch.where(gaps.reshape(gaps.shape + (1,) * (spare.dim() - gaps.dim())), spare, noise)
             self.run.noise[name] = noise
+            if (missed := mechanism.misses(noise, fixed)) is not None:
+                self.run.missed[name] = missed
 
     def _noise(self, name: str) -> torch.Tensor:
         noise = self.inputs.noise.get(name)

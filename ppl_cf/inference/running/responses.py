@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from ppl_cf.inference.hidden_noise import same_setting
+from ppl_cf.model.distributions.scoring import count_summary
 from ppl_cf.model.mechanism import Mechanism
 from ppl_cf.model.reader import Site
 
 
 def setting_of(mechanism: Mechanism, causes: Iterable[Site], values: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """What the site responds to, by element: its probabilities, then its parents' values."""
-    shape, fn, probs = mechanism.site.batch_shape, mechanism.statement.fn, mechanism.table
-    if probs is None:  # a count
-        zero = fn.log_prob(torch.zeros(())).double().exp()
-        probs = torch.stack(torch.broadcast_tensors(zero, 1 - zero, fn.mean.double() * (zero < 1)), -1)
+    shape, probs = mechanism.site.batch_shape, mechanism.table
+    if probs is None:
+        probs = count_summary(mechanism.statement.fn)
     parts = [probs.expand(*shape, -1)]
     for cause in causes:
         value = values.get(cause.name, torch.zeros(cause.shape)).double().nan_to_num(0.0)

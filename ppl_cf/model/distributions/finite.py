@@ -1,11 +1,13 @@
 """Distributions with a short list of values: their exact probabilities, and how noise picks a value."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import distributions as td
-from torch.special import log_ndtr, ndtr, ndtri, xlog1py, xlogy
+from torch.special import ndtri, xlog1py, xlogy
+
+from ppl_cf.model.distributions.noise import Quantiles, Tails, noise_between
 
 MAX_TRIALS = 200  # a Binomial with more is treated as a count
 
@@ -29,8 +31,9 @@ def count_categories(fn: Any) -> int:
         return 2
     if isinstance(fn, td.Categorical | td.OneHotCategorical):
         return fn.param_shape[-1]
-    support = getattr(fn, "support", None)
-    if getattr(fn, "has_enumerate_support", False) and isinstance(support, td.constraints.integer_interval):
+    if getattr(fn, "has_enumerate_support", False) and isinstance(
+        support := fn.support, td.constraints.integer_interval
+    ):
         most = int(torch.as_tensor(support.upper_bound).max())
         return most + 1 if most <= MAX_TRIALS and torch.as_tensor(support.lower_bound).min() >= 0 else 0
     return 0
@@ -95,19 +98,20 @@ def monotone_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor
     return noise_between((probs * (side < 0)).sum(-1), at(probs, index), (probs * (side > 0)).sum(-1), spare)
 
 
-def noise_between(below: torch.Tensor, inside: torch.Tensor, above: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
-    """Squeeze normal noise into the stretch that has the given probabilities below, inside and above it."""
-    lower, upper = below + ndtr(spare) * inside, above + ndtr(-spare) * inside
-    return torch.where(lower < upper, ndtri(lower), -ndtri(upper))
+def listed(probs: torch.Tensor) -> Quantiles:
+    """The values 0, 1, 2 and so on, with these probabilities along a last axis."""
+    return Quantiles(
+        lambda noise: monotone_choice(edges(probs), noise), partial(monotone_noise, probs), cells=probs.shape[-1]
+    )
 
 
 def gumbel_choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     """Gumbel-max, as a race: each value has an exponential clock that runs at its probability."""
-    return torch.where(probs > 0, -log_ndtr(-noise) / probs, torch.inf).argmin(-1).double()
+    return torch.where(probs > 0, -Tails.at(noise).log_above / probs, torch.inf).argmin(-1).double()
 
 
 def gumbel_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     """A draw of the clocks given the winner: the others had time left, and exponentials have no memory."""
-    clocks = -log_ndtr(-spare)
+    clocks = -Tails.at(spare).log_above
     lost = index[..., None] != torch.arange(probs.shape[-1])
     return ndtri(-torch.expm1(-(at(clocks, index)[..., None] * probs + clocks * lost)))
