@@ -1,11 +1,13 @@
 """Speed and calibration of `cf.Study`. Times are CPU seconds on one thread.
 
-python benchmarks/bounds.py [speed] [coverage] [posterior] [wide_posterior]
+python benchmarks/bounds.py [speed] [coverage] [imperfect] [posterior] [wide_posterior]
 """
 
 import argparse
+import sys
 import time
 from itertools import product
+from pathlib import Path
 
 import arviz as az
 import numpy as np
@@ -118,6 +120,37 @@ def coverage(samples=200):
         print(f"{name}: covered {covered} and refuted {refuted} of {samples}", flush=True)
 
 
+def imperfect(models=3, samples=20, linear_samples=60):
+    """Each design on random true models: bounds from exact tables, then intervals from 1,000 rows."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from study.imperfect_models import DESIGNS, true_effect
+
+    for name, design in DESIGNS.items():
+        held, sharp, times = 0, 0, []
+        for model in map(design.model, range(models)):
+            start = time.process_time()
+            bounds = design.study(model).bounds(ATE)
+            times.append(time.process_time() - start)
+            held += bounds.lower - 1e-6 <= true_effect(model) <= bounds.upper + 1e-6
+            sharp += bounds.sharp
+        rng, covered, refuted = np.random.default_rng(0), 0, 0
+        count = linear_samples if max(times) < 0.1 else samples
+        for model in map(design.model, range(100, 100 + count)):
+            start = time.process_time()
+            try:
+                bounds = design.study(model, 1000, rng).bounds(ATE)
+                times.append(time.process_time() - start)
+                lower, upper = bounds.interval()
+                covered += lower - 1e-9 <= true_effect(model) <= upper + 1e-9
+            except cf.RefutedError:
+                refuted += 1
+        print(
+            f"{name}: held {held} and sharp {sharp} of {models}; covered {covered} and refuted {refuted} of {count}; "
+            f"median {np.median(times):.2f} s, worst {max(times):.2f} s",
+            flush=True,
+        )
+
+
 def posterior():
     small = sampled(instrument_model(0)[0], np.random.default_rng(0))
     for name, data in (("500 rows", small), ("vitamin A", VITAMIN_A)):
@@ -177,7 +210,7 @@ def report(name, theta, district, seconds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, coverage, posterior, wide_posterior)}
+    parts = {part.__name__: part for part in (speed, coverage, imperfect, posterior, wide_posterior)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     torch.set_num_threads(1)

@@ -62,7 +62,7 @@ def ratio_of(model: DiscreteModel, target: Term, evidence: Sequence[Term]) -> Ra
     denominator, _ = expand(model, Constant(1.0), evidence, responses)
     for weight, term in summands(target):
         part, values = expand(model, term, evidence, responses)
-        parts.append(Polynomial(weight * part.weights, part.factors))
+        parts.append(part.times(weight))
         if len(values):
             low, high = low + (weight * values).min(), high + (weight * values).max()
     return Ratio(Polynomial.sum_of(parts), denominator, list(responses), (float(low), float(high)))

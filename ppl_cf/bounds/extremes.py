@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from ppl_cf.bounds.global_solver import solve_globally
+from ppl_cf.bounds.global_solver import GlobalTask
 from ppl_cf.bounds.linear import NEGLIGIBLE, Region
-from ppl_cf.bounds.polynomial import Polynomial, Ratio
+from ppl_cf.bounds.polynomial import Polynomial, Polynomials, Ratio
 from ppl_cf.bounds.polytope import Polytope
 from ppl_cf.bounds.responses import Response, names_in
 from ppl_cf.errors import QueryError
@@ -41,7 +41,10 @@ class Extremes:
 
 
 class Programme:
-    """A query, the known probabilities of some responses, and the responses that never occur."""
+    """A query, the known probabilities of some responses, and the responses that never occur.
+
+    `sizes` lists causes before their effects.
+    """
 
     def __init__(
         self,
@@ -52,6 +55,8 @@ class Programme:
     ) -> None:
         self.ratio, self.known, self.sizes, self.forbidden = ratio, known, sizes, forbidden
         self.values = np.array([known.get(response, np.nan) for response in ratio.responses])
+        self.curved: list[Polynomial] = []  # the equations that the region could not take in
+        self.example = np.full(len(self.values), np.nan)  # probabilities that meet them
 
     @cached_property
     def polytope(self) -> Polytope:
@@ -75,15 +80,46 @@ class Programme:
     def learn(self, positions: np.ndarray, values: np.ndarray) -> None:
         """Take in probabilities found by other means. They narrow the region, if they lie in it."""
         self.values[positions] = values
-        matrix = sparse.vstack([self.region.matrix, self.rows[positions]]).tocsr()
-        narrower = Region(matrix, np.concatenate([self.region.totals, values]), self.region.units)
+        narrower = self.region.narrowed(self.rows[positions], values)
         if narrower.minimise(np.zeros(self.polytope.size)) is not None:
             self.region = narrower
+
+    def impose(self, equations: list[Polynomial], positions: np.ndarray, example: np.ndarray) -> None:
+        """Require polynomials to be zero, as they are when `positions` hold `example`.
+
+        Linear ones narrow the region. That may settle some responses, and so make more of them linear.
+        """
+        self.example[positions], origin = example, np.zeros(len(self.values))
+        while True:
+            if linear := [equation for equation in equations if equation.degree == 1]:
+                system = Polynomials(linear)
+                slopes, totals = system.jacobian(origin), -system(origin)
+                largest = abs(slopes).max(axis=1).toarray().ravel()
+                # As in the region's own rows, the root shares the tolerance between rare events and common ones.
+                sizes = np.where(totals > NEGLIGIBLE * largest, np.sqrt(np.abs(totals) * largest), largest)
+                self.region = self.region.narrowed(slopes @ self.rows / sizes[:, None], totals / sizes)
+            self.curved = [equation for equation in equations if equation.degree > 1]
+            if not self.curved:
+                return
+            self.settle(Polynomials(self.curved).terms.used())
+            equations = [equation.given(self.values) for equation in self.curved]
+            if not any(equation.degree == 1 for equation in equations):
+                self.curved = [equation for equation in equations if equation.degree > 1]
+                return
+
+    def point_at(self, values: np.ndarray) -> np.ndarray:
+        """The point of the region that comes nearest to those of `values` that are not NaN."""
+        stated = np.flatnonzero(~np.isnan(values))
+        errors = sparse.eye_array(len(stated))
+        matrix = sparse.block_array([[self.region.matrix, None, None], [self.rows[stated], errors, -errors]])
+        relaxed = Region(matrix.tocsr(), np.concatenate([self.region.totals, values[stated]]))
+        size = self.polytope.size
+        return np.maximum(relaxed.extreme(1.0 * (np.arange(matrix.shape[1]) >= size))[:size], 0)
 
     def solve(self, time_limit: float) -> Extremes | None:
         """The bounds, or None if the evidence has probability zero throughout."""
         top, bottom = self.ratio.numerator.given(self.values), self.ratio.denominator.given(self.values)
-        if top.degree > 1 or bottom.degree > 0:
+        if top.degree > 1 or bottom.degree > 0 or self.curved:
             self.settle(np.union1d(top.used(), bottom.used()))
             top, bottom = top.given(self.values), bottom.given(self.values)
         if not len(bottom.weights):
@@ -91,32 +127,50 @@ class Programme:
         used = np.union1d(top.used(), bottom.used())
         free = names_in(*(self.ratio.responses[at] for at in used))
         if not free:
-            values = np.nan_to_num(self.values)
+            values = np.nan_to_num(np.where(np.isnan(self.values), self.example, self.values))
             answer = float(np.clip(top(values) / bottom(values), *self.ratio.span))
             return Extremes(answer, answer, (values, values), "formula")
 
+        equations, reached = self._equations_on(used)
         if bottom.degree > 1 and (multiple := top.multiple_of(bottom)) is not None:  # the unknowns cancel
-            witnesses = self._witnesses([self.region.centre(self.rows[used])] * 2)
+            witnesses = self._witnesses([self.region.centre(self.rows[used])] * 2, reached)
             return Extremes(multiple, multiple, witnesses, "formula")
 
-        if max(top.degree, bottom.degree) > 1:
-            solved = solve_globally(top, bottom, self.rows, self.region, self.ratio.span, time_limit)
+        if equations or max(top.degree, bottom.degree) > 1:
+            example = self.point_at(self.example) if equations else None
+            order = {name: at for at, name in enumerate(self.sizes)}
+            ranks = np.array([max(map(order.__getitem__, names_in(response))) for response in self.ratio.responses])
+            task = GlobalTask(top, bottom, equations, self.rows, ranks, self.region, self.ratio.span)
+            solved = task.solve(time_limit, example)
             if solved is None:
                 return None
-            (lower, upper), points, closed = solved
-            return Extremes(lower, upper, self._witnesses(points), "global solver", closed, free)
+            witnesses = self._witnesses(solved.points, reached)
+            return Extremes(solved.lower, solved.upper, witnesses, "global solver", solved.closed, free)
 
         points = self._linear(top, bottom)
         if not points:
             return None
-        witnesses = self._witnesses(points)
+        witnesses = self._witnesses(points, reached)
         lower, upper = sorted(
             np.clip([top(values) / bottom(values) for values in witnesses], *self.ratio.span).tolist()
         )
         return Extremes(lower, upper, witnesses, "linear programme", True, free)
 
-    def _witnesses(self, points: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        low, high = (np.where(np.isnan(self.values), self.rows @ point, self.values) for point in points)
+    def _equations_on(self, used: np.ndarray) -> tuple[list[Polynomial], np.ndarray]:
+        """The curved equations that bear on some responses, however indirectly, and a mask of all that they reach."""
+        if not self.curved:
+            return [], np.ones(len(self.values), dtype=bool)
+        blocks = self.region.blocks_of(self.rows)
+        reads = [set(blocks[equation.used()].tolist()) for equation in self.curved]
+        reached = set(blocks[used].tolist())
+        while more := {block for read in reads if read & reached for block in read} - reached:
+            reached |= more
+        bearing = [equation for equation, read in zip(self.curved, reads, strict=True) if read & reached]
+        return bearing, np.isin(blocks, list(reached))
+
+    def _witnesses(self, points: list[np.ndarray], reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        fixed = np.where(np.isnan(self.values) & ~reached, self.example, self.values)
+        low, high = (np.where(np.isnan(fixed), self.rows @ point, fixed) for point in points)
         return low, high
 
     def _linear(self, top: Polynomial, bottom: Polynomial) -> list[np.ndarray]:

@@ -29,14 +29,22 @@ class Region:
     @classmethod
     def of(cls, polytope: Polytope, known: Mapping[Response, float]) -> "Region":
         """The part of a polytope that gives some responses their known probabilities."""
+        return cls.where(polytope, polytope.rows(list(known)), np.array(list(known.values())))
+
+    @classmethod
+    def where(cls, polytope: Polytope, rows: sparse.csr_array, probabilities: np.ndarray) -> "Region":
+        """The part of a polytope where some sums of coordinates have given probabilities."""
         # Solvers' tolerances are absolute, so each coordinate is stretched by the rarest response it is in.
         # The root splits the range of sizes between the rare coordinates and the sums that hold them.
-        probabilities, rows = np.array(list(known.values())), polytope.rows(list(known))
         sizes = np.where(probabilities > 0, np.sqrt(probabilities), 1.0)
         units = np.ones(polytope.size)
         np.minimum.at(units, rows.indices, sizes.repeat(np.diff(rows.indptr)))
         matrix = (sparse.vstack([polytope.equalities, rows / sizes[:, None]]) * units).tocsr()
         return cls(matrix, np.concatenate([polytope.totals, probabilities / sizes]), units)
+
+    def narrowed(self, rows: sparse.csr_array, totals: np.ndarray) -> "Region":
+        """The part that meets further equations."""
+        return Region(sparse.vstack([self.matrix, rows]).tocsr(), np.concatenate([self.totals, totals]), self.units)
 
     def minimise(self, cost: np.ndarray, tolerance: float = TOLERANCE) -> np.ndarray | None:
         """A point of least cost, or None if the region is empty."""
@@ -66,11 +74,18 @@ class Region:
         _, blocks = connected_components(links, directed=False)
         return blocks[: len(self.totals)], blocks[len(self.totals) :]
 
+    def blocks_of(self, rows: sparse.csr_array) -> np.ndarray:
+        """The block whose coordinates each row adds up, or -1 if it is empty."""
+        first = np.append(rows.indices, 0)[rows.indptr[:-1]]
+        return np.where(np.diff(rows.indptr) > 0, self.blocks()[1][first], -1)
+
     def corners(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The vertices of a small block, one to a row."""
+        """The vertices of a small block, one to a row; none unless its equations are plain sums."""
         units = np.broadcast_to(self.units, self.matrix.shape[1])[columns]
         matrix = self.matrix[rows][:, columns].toarray() / units
         sizes = np.abs(matrix).max(axis=1)
+        if not np.allclose(matrix / sizes[:, None], np.sign(matrix), rtol=1e-12, atol=0):
+            return np.zeros((0, len(columns)))
         matrix, totals = np.sign(matrix), self.totals[rows] / sizes
         rank = np.linalg.matrix_rank(matrix)
         independent = linalg.qr(matrix.T, mode="r", pivoting=True)[1][:rank]
@@ -85,7 +100,7 @@ class Region:
     def ceilings(self) -> np.ndarray:
         """An upper limit on each coordinate, from the known sums that it is in."""
         sums = self.matrix.tocoo()
-        known = self.totals[sums.row] > 0
+        known = ((self.totals > 0) & (self.matrix.minimum(0).sum(axis=1) == 0))[sums.row] & (sums.data > 0)
         ceilings = np.ones(self.matrix.shape[1]) / self.units
         np.minimum.at(ceilings, sums.col[known], self.totals[sums.row[known]] / sums.data[known])
         return ceilings

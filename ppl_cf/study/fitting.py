@@ -24,6 +24,7 @@ class Tally:
 
     response: Response
     count: float
+    variance: float
     share: float
     sample: Sample
 
@@ -59,10 +60,9 @@ def tally(
             blanket = trial.blanket(name, sample.codes.keys() & trial.earlier(name))
             shares *= table.totals([*blanket, name]) / table.totals(blanket)
             parameters += len(table.grouped(blanket)[1]) * (sizes[name] - 1)
-        rows = zip(*(codes.tolist() for codes in table.codes.values()), strict=True)
-        for row, count, share in zip(rows, table.counts.tolist(), shares.tolist(), strict=True):
-            response = response_of(diagram, names, dict(zip(table.codes, row, strict=True)))
-            tallies.append(Tally(response, count, share, sample))
+        for row, *numbers in zip(table.rows(), table.counts, table.variances, shares, strict=True):
+            count, variance, share = map(float, numbers)
+            tallies.append(Tally(response_of(diagram, names, row), count, variance, share, sample))
     return tallies, parameters
 
 
@@ -82,7 +82,7 @@ def fit_district(
     polytope = Polytope(shares, sizes, forbidden)
     rows = polytope.rows(list(shares))
     possible = rows.sum(axis=1) > 0
-    if not (possible.all() and (abs(polytope.equalities).sum(axis=1) > 0).all()):
+    if not (possible.all() and polytope.has_points):
         return DistrictFit(district, tallies, dict(zip(shares, possible.astype(float), strict=True)), np.inf, 0.0)
     agree = all(abs(entry.share / shares[entry.response] - 1) < 1e-9 for entry in tallies)
     if not tallies or (agree and Region.of(polytope, shares).minimise(np.zeros(polytope.size)) is not None):
@@ -94,7 +94,8 @@ def fit_district(
     deviance = max(0.0, 2 * sum(entry.count * np.log(entry.share / fitted[entry.response]) for entry in tallies))
     # As many degrees of freedom as there are constraints that bind at the fit.
     freedom = max(1, parameters - likelihood.dimension(support))
-    return DistrictFit(district, tallies, fitted, deviance, float(chdtrc(freedom, deviance)))
+    statistic = deviance / max(entry.variance / entry.count for entry in tallies)
+    return DistrictFit(district, tallies, fitted, deviance, float(chdtrc(freedom, statistic)))
 
 
 def _pooled(tallies: list[Tally]) -> dict[Response, float]:

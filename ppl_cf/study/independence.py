@@ -7,7 +7,7 @@ from scipy.special import chdtrc
 
 from ppl_cf.data.rows import group
 from ppl_cf.errors import RefutedError, listing
-from ppl_cf.graphs.diagram import Diagram, Names
+from ppl_cf.graphs.diagram import Diagram, Names, diagram_of
 from ppl_cf.study.samples import Sample
 
 # The chance of refuting a correct graph, here and again in the fit of the districts.
@@ -35,17 +35,17 @@ def refuted(finding: str, p_value: float, samples: Sequence[Sample], remedy: str
     """The error for a failed test."""
     if any(sample.shares for sample in samples):
         return RefutedError(
-            f"{finding}. {remedy} The weights are shares, which are taken as exact: if they come from a "
-            "sample, give its counts."
+            f"{finding}. {remedy} Fractional weights are shares, which are taken as exact: if they come from a "
+            "sample, give its counts, or pass sampling weights as survey_weights=."
         )
     return RefutedError(f"{finding} (p {'< 1e-12' if p_value < 1e-12 else f'= {p_value:.1g}'}). {remedy}")
 
 
 def _claims(diagram: Diagram, sample: Sample) -> Iterator[tuple[str, Names, Names]]:
     """Each variable against all earlier ones, and against them one by one, which needs fewer rows."""
-    diagram = diagram.randomised(sample.randomised)
+    diagram = _as_seen(diagram, sample)
     for name in sample.natural(list(diagram.parents)):
-        earlier = [other for other in diagram.earlier(name) if other in sample.codes]
+        earlier = diagram.earlier(name)
         blanket = diagram.blanket(name, set(earlier))
         rest = tuple(other for other in earlier[:-1] if other not in blanket)
         if len(rest) > 1:
@@ -55,6 +55,14 @@ def _claims(diagram: Diagram, sample: Sample) -> Iterator[tuple[str, Names, Name
             given = diagram.blanket(name, diagram.ancestors([name, other])) if diagram.hidden else blanket
             if other not in given:
                 yield name, (other,), given
+
+
+def _as_seen(diagram: Diagram, sample: Sample) -> Diagram:
+    """The graph of a table's complete columns. Selection links all of its causes."""
+    trial = diagram.randomised(sample.randomised)
+    linked = {member for name in trial.ancestors(sample.selected) for member in trial.district(name)}
+    unseen = {name for name in trial.parents if name not in sample.codes or name in sample.incomplete}
+    return diagram_of(trial.parents, [*trial.hidden, linked]).without(unseen) if unseen else trial
 
 
 def _test(sample: Sample, name: str, others: Names, given: Names) -> tuple[float, float]:
@@ -73,5 +81,5 @@ def _test(sample: Sample, name: str, others: Names, given: Names) -> tuple[float
         freedom *= np.bincount(strata[examples]) - 1
     ratio = 2 * np.bincount(strata, counts * np.log(counts / expected))
     pearson = np.bincount(strata, counts * (counts / expected - 1)) * np.maximum(1 - 1 / totals, 0)
-    statistic = max(float(np.minimum(ratio, pearson).sum()), 0.0)
+    statistic = max(float(np.minimum(ratio, pearson).sum()), 0.0) / table.design_effect
     return (float(chdtrc(freedom.sum(), statistic)) if freedom.any() else 1.0), statistic

@@ -1,7 +1,7 @@
 """What the values in a column mean, and which uses of them in a query would be a guess."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,22 @@ class Levels:
     def show(self, code: int) -> str:
         return repr(self.labels[code]) if self.labels else f"{self.numbers[code]:.10g}"
 
+    def show_all(self) -> str:
+        return ", ".join(map(self.show, range(len(self.numbers))))
+
+
+def declared_column(name: str, states: Sequence[Any]) -> pd.Series:
+    """A column that declares a variable's values, in order."""
+    try:
+        if len(states) > 1 and not isinstance(states, str | set):
+            return pd.Series(pd.Categorical(list(states), categories=list(states), ordered=True))
+    except (TypeError, ValueError):
+        pass
+    raise DataError(f"states must list two or more different values for {name!r}, such as [0, 1]; got {states!r}.")
+
 
 def read_levels(name: str, columns: Sequence[pd.Series]) -> tuple[Levels, list[np.ndarray]]:
-    """The levels of a variable over all tables, and each table's column as codes."""
+    """The levels of a variable over all tables, and each table's column as codes, with -1 where it is missing."""
     factorised = [_factorise(name, column) for column in columns]
     values = [value for found in factorised for value in found.values]
     orders = [
@@ -43,7 +56,7 @@ def read_levels(name: str, columns: Sequence[pd.Series]) -> tuple[Levels, list[n
     levels, positions = _numeric_levels(name, values) or _truth_levels(values) or _text_levels(name, values, orders)
     codes, start = [], 0
     for found in factorised:
-        codes.append(np.array(positions[start : start + len(found.values)], dtype=np.int8).take(found.codes))
+        codes.append(np.array([*positions[start : start + len(found.values)], -1], dtype=np.int8).take(found.codes))
         start += len(found.values)
     return levels, codes
 
@@ -52,18 +65,9 @@ def _factorise(name: str, column: pd.Series) -> Distinct:
     codes, values = distinct(column, name)
     if len(values) > 4 * MAX_LEVELS:
         raise _continuous(name, len(values))
-    if codes.min() < 0:
-        rows = column.index[codes < 0]
-        words = column[codes < 0].dropna().unique().tolist()
-        written = f" ({listing(words)}; if that is a label, use pd.Categorical)" if words else ""
-        raise DataError(
-            f"Column {name!r} has a missing value{written} in {len(rows):,} of "
-            f"{len(column):,} rows, first in row {rows[:1].tolist()[0]!r}. Dropping rows can bias the "
-            "answer: drop them yourself if they are missing at random, or give them a label of their own."
-        )
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     fractional = any((cells.number(value) or 0) % 1 > 0 for value in values)
-    if fractional and not declared and (len(values) > MAX_FRACTIONAL_LEVELS or 5 < len(values) == len(codes)):
+    if fractional and not declared and (len(values) > MAX_FRACTIONAL_LEVELS or 5 < len(values) == (codes >= 0).sum()):
         raise _continuous(name, len(values))
     return Distinct(codes, values)
 
@@ -121,9 +125,17 @@ def _text_levels(name: str, values: list[Any], orders: list[list[Any]]) -> tuple
 class StudyVocabulary(Vocabulary):
     """Refuses to read a number or an order into labels that have none, such as "drug" and "placebo"."""
 
-    def __init__(self, levels: Mapping[str, Levels]) -> None:
+    def __init__(self, levels: Mapping[str, Levels], latent: Collection[str] = ()) -> None:
         super().__init__(levels, {name: level.labels for name, level in levels.items() if level.labels})
-        self.levels = levels
+        self.levels, self.latent = levels, latent
+
+    def name(self, name: object) -> str:
+        if name in self.latent and name not in self.levels:
+            raise QueryError(
+                f"{name!r} is latent, so no table shows its values. List them, as in "
+                f"Study(..., states={{{name!r}: [0, 1]}})."
+            )
+        return super().name(name)
 
     def number(self, name: str, value: Any) -> float:
         levels = self.levels[name]
@@ -164,8 +176,7 @@ class StudyVocabulary(Vocabulary):
             if isinstance(other, Constant) and not (
                 isinstance(other.value, float) and same(np.array(levels.numbers), other.value).any()
             ):
-                shown = ", ".join(map(levels.show, range(len(levels.numbers))))
                 raise QueryError(
-                    f"{one.name!r} takes the values {shown}, not {other.value}. Name one of them (treated=, "
-                    "control= and outcome= in cf.queries), or declare more with pd.Categorical."
+                    f"{one.name!r} takes the values {levels.show_all()}, not {other.value}. Name one of them "
+                    "(treated=, control= and outcome= in cf.queries), or declare more with pd.Categorical."
                 )

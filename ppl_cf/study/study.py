@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
+import numpy as np
 import pandas as pd
 
 from ppl_cf.bounds.extremes import TIME_LIMIT, check_request
 from ppl_cf.errors import QueryError
-from ppl_cf.graphs.diagram import read_graph
+from ppl_cf.graphs.diagram import read_drawing
 from ppl_cf.language.parser import parse
 from ppl_cf.language.question import Given, Query, ask
 from ppl_cf.language.terms import Term, is_event
@@ -19,7 +20,7 @@ from ppl_cf.results.report import Block, Report
 from ppl_cf.study.bounding.problem import data_bounds
 from ppl_cf.study.evidence import Evidence
 from ppl_cf.study.labels import StudyVocabulary
-from ppl_cf.study.samples import read_samples
+from ppl_cf.study.tables import Sampling, read_tables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,15 +35,24 @@ class Study(Report):
     ----------
     graph : str or networkx.DiGraph
         DAGitty text such as ``"Z -> X -> Y; X <-> Y"``. ``U [latent]``, or a networkx node with
-        ``latent=True``, is hidden.
-    data : DataFrame, optional
-        Observational rows, with a column for every observed node. Other columns are ignored.
+        ``latent=True``, is hidden. With ``S [selected]``, the tables hold only units whose S is 1.
+    data : DataFrame or list of DataFrame, optional
+        Observational rows, or separate samples of one population with different columns. Other columns than
+        the graph's are ignored. Missing values may be missing for any reason.
     weights : str, optional
         The name of a column of counts, in `data` and in the trials.
     experiments : dict of DataFrame, optional
         Trials on the same population, by the variable (or tuple of variables) that each randomised.
     assume : list of str, optional
         Events that hold for every unit, such as ``"Y(X=1) >= Y(X=0)"``.
+    missing : dict of str, optional
+        For a variable with missing values, the graph's node that is 1 where it was recorded.
+    selected_share : float, optional
+        The share of the population that is selected. Without it, any share.
+    states : dict of lists, optional
+        The values of a latent variable, so that queries and assumptions can name it.
+    survey_weights : str, optional
+        The name of a column of sampling weights. Intervals then rest on the effective sample size.
 
     Examples
     --------
@@ -58,15 +68,20 @@ class Study(Report):
     def __init__(
         self,
         graph: str | nx.DiGraph,
-        data: pd.DataFrame | None = None,
+        data: pd.DataFrame | Sequence[pd.DataFrame] | None = None,
         *,
         weights: Hashable | None = None,
         experiments: Mapping[Any, pd.DataFrame] | None = None,
         assume: Iterable[str] | str | None = None,
+        missing: Mapping[str, str] | None = None,
+        selected_share: float | None = None,
+        states: Mapping[str, Sequence[Any]] | None = None,
+        survey_weights: Hashable | None = None,
     ) -> None:
-        diagram = read_graph(graph)
-        levels, samples = read_samples(diagram, data, weights, experiments)
-        self._vocabulary = StudyVocabulary(levels)
+        drawing = read_drawing(graph)
+        sampling = Sampling(weights, survey_weights, missing, selected_share, states)
+        diagram, levels, samples = read_tables(drawing, data, experiments, sampling)
+        self._vocabulary = StudyVocabulary(levels, drawing.latent)
         self._evidence = Evidence(diagram, levels, samples, self._read_assumptions(assume))
 
     def bounds(
@@ -172,10 +187,11 @@ class Study(Report):
         evidence = self._evidence
         lines: list[Block] = []
         for name, parents in evidence.diagram.parents.items():
-            levels = evidence.levels[name]
-            values = ", ".join(map(levels.show, range(len(levels.numbers))))
+            values = evidence.levels[name].show_all()
             lines.append(f"{name} in {{{values}}}" + (f", caused by {', '.join(parents)}" if parents else ""))
         lines += [f"a hidden cause of {', '.join(evidence.diagram.ordered(c))}" for c in evidence.diagram.hidden]
         for sample in evidence.samples:
-            lines.append(f"{sample.title}: {'shares' if sample.shares else f'{sample.counts.sum():,.0f} rows'}")
+            effective = "" if np.array_equal(sample.counts, sample.variances) else "effective "
+            size = "shares" if sample.shares else f"{sample.counts.sum():,.0f} {effective}rows"
+            lines.append(f"{sample.title}: {size}")
         return "Study", [*lines, *(f"assumes: {note}" for note in evidence.notes())]

@@ -106,9 +106,6 @@ def spoilt(value):
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
-        (spoilt(np.nan), {}, "'Y' has a missing value.*row 7"),
-        (spoilt(" "), {}, "'Y' has a missing value"),
-        (spoilt("N/A"), {}, "'Y' has a missing value"),
         (spoilt("unknown"), {}, "mixes numbers with text such as 'unknown'"),
         (spoilt(np.inf), {}, "not finite"),
         (coded("drug", "Drug"), {}, "differ only in case"),

@@ -20,7 +20,7 @@ MAX_TABLE = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Formula:
+class CFactor:
     """The probabilities of some responses of one set of variables, from the table of their district."""
 
     diagram: Diagram
@@ -61,8 +61,8 @@ class Formula:
 
 
 def formulas_for(
-    ratio: Ratio, diagram: Diagram, samples: Sequence[Sample], sizes: Mapping[str, int]
-) -> tuple[Ratio, list[Formula]]:
+    ratio: Ratio, diagram: Diagram, samples: Sequence[Sample], sizes: Mapping[str, int], unseen: Names
+) -> tuple[Ratio, list[CFactor]]:
     """Formulas for what the merged districts hide, and the ratio with all the responses in them."""
     positions = {response: at for at, response in enumerate(ratio.responses)}
 
@@ -74,7 +74,7 @@ def formulas_for(
     formulas = []
     for members in dict.fromkeys(map(names_in, ratio.responses)):
         names = diagram.ordered(members)
-        if diagram.has_one_cause(diagram.district(names[0])):
+        if names[0] in unseen or diagram.has_one_cause(diagram.district(names[0])):
             continue
         for sample in samples:
             district = sample.natural(diagram.district(names[0]))
@@ -87,7 +87,7 @@ def formulas_for(
             rows, targets = table_of(names)
             places = np.array([[row.get(name, 0) for name in axes] for row in rows])
             table = table_of(district)[1].reshape(shape)
-            formulas.append(Formula(diagram, steps, axes, counts, table, targets, places))
+            formulas.append(CFactor(diagram, steps, axes, counts, table, targets, places))
             break
     return replace(ratio, responses=list(positions)), formulas
 

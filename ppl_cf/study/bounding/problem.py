@@ -7,18 +7,19 @@ import numpy as np
 
 from ppl_cf.bounds.expansion import ratio_of
 from ppl_cf.bounds.extremes import Extremes, Programme
-from ppl_cf.bounds.likelihood import Likelihood
-from ppl_cf.bounds.polynomial import Ratio
+from ppl_cf.bounds.polynomial import ONE, Polynomial, Polynomials, Ratio
 from ppl_cf.bounds.responses import names_in
-from ppl_cf.errors import DataError, TooLargeError, listing
+from ppl_cf.errors import TooLargeError, listing
 from ppl_cf.language.question import Question
 from ppl_cf.results.bounds import Bounds, bounds_of
-from ppl_cf.study.bounding.identification import Formula, formulas_for
+from ppl_cf.study.bounding.identification import CFactor, formulas_for
 from ppl_cf.study.bounding.reduction import Reduction, reductions
-from ppl_cf.study.bounding.sampling_error import Profile, allowance
+from ppl_cf.study.bounding.sampling_error import Observations, allowance, plausible_range
 from ppl_cf.study.evidence import Case, Evidence
+from ppl_cf.study.views import obscured
 
 _SAME_DEVIANCE = 1e-5
+_NO_ONE = 1e-4  # below this share of units, the solver's tolerance swamps what their rows say
 
 
 def data_bounds(evidence: Evidence, question: Question, time_limit: float) -> Bounds:
@@ -42,7 +43,7 @@ def data_bounds(evidence: Evidence, question: Question, time_limit: float) -> Bo
 @dataclass(frozen=True, eq=False)
 class _Solved:
     programme: Programme
-    formulas: list[Formula]
+    formulas: list[CFactor]
     extremes: Extremes
 
 
@@ -52,7 +53,8 @@ class _Problem:
     reduction: Reduction
     question: Question
     ratio: Ratio
-    formulas: list[Formula]
+    places: np.ndarray  # of the responses that imperfect tables read, among the ratio's
+    formulas: list[CFactor]
     cases: list[Case]
     complete: bool
     solved: dict[Case, _Solved | None] = field(default_factory=dict)
@@ -61,10 +63,13 @@ class _Problem:
     def of(cls, evidence: Evidence, reduction: Reduction, question: Question) -> "_Problem":
         diagram = reduction.diagram
         ratio = ratio_of(evidence.model(diagram), question.target, question.evidence())
-        ratio, formulas = formulas_for(ratio, diagram, evidence.samples, evidence.sizes)
+        ratio, formulas = formulas_for(
+            ratio, diagram, evidence.samples, evidence.sizes, obscured(diagram, evidence.samples)
+        )
         evidence.check_graph()
         cases, complete = evidence.cases(diagram, names_in(*ratio.responses))
-        return cls(evidence, reduction, question, ratio, formulas, cases, complete)
+        ratio, places = ratio.reading(cases[0].view_fit.views.responses if cases[0].view_fit else [])
+        return cls(evidence, reduction, question, ratio, places, formulas, cases, complete)
 
     def meets_empty_strata(self) -> bool:
         """Whether the query reads an unconfounded variable at values of its parents that no row has."""
@@ -79,19 +84,35 @@ class _Problem:
         if not found:
             raise self.question.impossible(np.ones(1, dtype=bool))
 
-        loose = sorted(self.reduction.loose & {name for part in found for name in part.free})
+        view_fit, free = self.cases[0].view_fit, {name for part in found for name in part.free}
+        if view_fit and free.intersection(view_fit.views.names):
+            free.update(set(view_fit.views.names) - self.evidence.selected)
+        loose = sorted(free & (self.reduction.loose | (view_fit.views.loose if view_fit else set())))
         caveats = [
             (bool(loose), f"the graph around {listing(loose)} was relaxed"),
+            (any(map(self.selects_no_one, found)), "a bound is approached only as the selected share tends to zero"),
             (not self.complete, "the assumptions can hold in too many ways, so only some were enforced"),
         ]
         notes, widen = self.evidence.notes(self.cases[0]), partial(self.interval, time_limit)
         return bounds_of(self.question.text, found, notes, [text for applies, text in caveats if applies], widen)
 
+    def selects_no_one(self, extremes: Extremes) -> bool:
+        """Whether a bound lies where some rows have no chance of selection, so that they constrain nothing."""
+        view_fit = self.cases[0].view_fit
+        if not view_fit or extremes.method != "global solver":
+            return False
+        givens = Polynomials([event.given for event in view_fit.views.events])
+        return any(givens(values[self.places]).min() < _NO_ONE for values in extremes.witnesses)
+
     def solve(self, case: Case, time_limit: float) -> _Solved | None:
         if case in self.solved:
             return self.solved[case]
         known = {response: value for fit in case.fits for response, value in fit.probabilities.items()}
-        programme = Programme(self.ratio, known, self.evidence.sizes, sorted(case.forbidden))
+        sizes = case.view_fit.views.sizes if case.view_fit else self.evidence.sizes
+        programme = Programme(self.ratio, known, sizes, sorted(case.forbidden))
+        if case.view_fit:
+            equations = [equation.moved(self.places) for equation in case.view_fit.equations()]
+            programme.impose(equations, self.places, case.view_fit.values)
         formulas = []
         for formula in self.formulas:
             programme.settle(np.union1d(formula.table, formula.targets))
@@ -105,28 +126,30 @@ class _Problem:
         return self.solved[case]
 
     def interval(self, time_limit: float, prob: float) -> tuple[float, float]:
-        if any(sample.shares for sample in self.evidence.samples):
-            raise DataError(
-                "The weights are shares, which do not say how large the sample was. Give counts to get an "
-                "interval; for an exact distribution, .lower and .upper are the whole answer."
-            )
+        self.evidence.check_counted("an interval")
         limits = []
         for case in self.cases:
             handicap = (case.deviance - self.cases[0].deviance) / 2
             if handicap >= allowance(prob) or not (solved := self.solve(case, time_limit)):
                 continue
-            programme, extremes = solved.programme, solved.extremes
-            limits += [extremes.lower, extremes.upper]
-            if not self.ratio.responses:
-                continue
-            counts = {response: count for fit in case.fits for response, count in fit.counts.items()}
-            polytope, weights = programme.polytope, np.array(list(counts.values()))
-            likelihood = Likelihood(polytope.equalities, polytope.totals, polytope.rows(list(counts)), weights)
-            peak = float(weights @ np.log([programme.known[response] for response in counts]))
-            profile = Profile(
-                self.ratio, solved.formulas, polytope.rows(self.ratio.responses), likelihood, peak, handicap
-            )
-            limits += [
-                profile.limit(start, sign, prob) for start, sign in zip(extremes.witnesses, (-1, 1), strict=True)
-            ]
+            limits += [solved.extremes.lower, solved.extremes.upper]
+            if self.ratio.responses:
+                seen = self.observations(case)
+                limits += plausible_range(solved.programme, solved.formulas, solved.extremes, seen, handicap, prob)
         return min(limits), max(limits)
+
+    def observations(self, case: Case) -> Observations:
+        """All that was counted, as polynomials in the ratio's responses followed by those that districts show."""
+        tallies = [entry for fit in case.fits for entry in fit.tallies]
+        ratio, positions = self.ratio.reading([entry.response for entry in tallies])
+        chances = [Polynomial(np.ones(1), np.array([[at]])) for at in positions]
+        events = case.view_fit.views.events if case.view_fit else []
+        fitted = [fit.probabilities[entry.response] for fit in case.fits for entry in fit.tallies]
+        return Observations(
+            ratio.responses,
+            chances + [event.chance.moved(self.places) for event in events],
+            [ONE] * len(chances) + [event.given.moved(self.places) for event in events],
+            np.array([entry.count for entry in (*tallies, *events)]),
+            np.array([entry.variance for entry in (*tallies, *events)]),
+            np.array([*fitted, *(case.view_fit.fitted if case.view_fit else ())]),
+        )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ppl_cf.graphs.diagram import Diagram, diagram_of
 from ppl_cf.language.terms import Term, all_variables
 from ppl_cf.study.samples import Sample
+from ppl_cf.study.views import obscured
 
 _FEW_PATHS = 2**14
 
@@ -25,10 +26,11 @@ def reductions(
     """Graphs to try, from the one that loses least to the smallest."""
     variables = [variable for term in terms for variable in all_variables(term)]
     acted = {name for variable in variables for name, _ in variable.world}
-    named = acted | {variable.name for variable in variables}
+    unseen = set(obscured(whole, samples))
+    named = acted | {variable.name for variable in variables} | {name for sample in samples for name in sample.selected}
     randomised = {name for sample in samples for name in sample.randomised}
     unrecorded = {name for name in whole.parents for sample in samples if name not in sample.codes}
-    whole = _with_proxies_as_causes(whole, acted | randomised | unrecorded)
+    whole = _with_proxies_as_causes(whole, acted | randomised | unrecorded | unseen)
 
     core = whole.ancestors(named)
     # Any variable that shares the hidden cause of a needed one is evidence about it.
@@ -36,8 +38,13 @@ def reductions(
     wide = whole.ancestors(name for district in [core, *linked] for name in district)
     affected = whole.descendants(name for name, parents in whole.parents.items() if acted.intersection(parents))
     graphs = [_only(whole, wide), _only(whole, core)]
+    tied = unseen if unseen & wide else set()
+    if tied:  # any column can be evidence about what was not seen, and most of all a node that explains its gaps
+        explaining = {node for sample in samples for name, node in sample.indicators.items() if name in core}
+        graphs = [whole, _only(whole, whole.ancestors(wide | explaining)), *graphs]
+        named |= explaining
     if math.prod(sizes[name] for name in core) > _FEW_PATHS:
-        graphs = [_without_relays(graph, named | randomised, affected) for graph in graphs]
+        graphs = [_without_relays(graph, named | randomised | tied, affected | tied) for graph in graphs]
     graphs.append(_without_relays(graphs[-1], named | randomised, ()))
 
     found: list[Reduction] = []
@@ -46,6 +53,8 @@ def reductions(
         for district in graph.districts():
             if not graph.has_one_cause(district) or district != whole.district(district[0]):
                 loose.update(district)
+        if graph != whole:
+            loose |= tied
         if all(graph != earlier.diagram for earlier in found):
             found.append(Reduction(graph, frozenset(loose)))
     return found

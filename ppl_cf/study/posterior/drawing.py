@@ -14,7 +14,6 @@ from scipy.stats import rankdata
 
 from ppl_cf.errors import (
     ConvergenceError,
-    DataError,
     ModelError,
     QueryError,
     TooLargeError,
@@ -70,8 +69,9 @@ def response_model(evidence: Evidence, concentration: float | None) -> tuple[Res
     """The model of a study's graph and assumptions, and what it assumes."""
     if concentration is not None and not (isinstance(concentration, numbers.Real) and 1e-3 <= concentration <= 1e6):
         raise QueryError(f"concentration must be a number from 0.001 to 1e6, such as 1.0; got {concentration!r}.")
-    if any(sample.shares for sample in evidence.samples):
-        raise DataError("The weights are shares, which do not say how large the sample was. A posterior needs counts.")
+    evidence.check_counted("a posterior")
+    if evidence.obscured:
+        raise DataError("A posterior needs complete tables. Use .bounds().")
     diagram, sizes = evidence.diagram, evidence.sizes
     for members in diagram.districts():
         Functions.check_size(diagram, members, sizes)
