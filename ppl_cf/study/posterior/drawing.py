@@ -14,6 +14,7 @@ from scipy.stats import rankdata
 
 from ppl_cf.errors import (
     ConvergenceError,
+    DataError,
     ModelError,
     QueryError,
     TooLargeError,
