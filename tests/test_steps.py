@@ -1,11 +1,8 @@
-"""Pyro's own handlers carry the answer, and one abduction serves many actions."""
+"""Pyro's own handlers carry the answer."""
 
 from contextlib import suppress
 
-import numpy as np
-import pandas as pd
 import pyro
-import pyro.distributions as dist
 import pytest
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.do_messenger import DoMessenger
@@ -13,7 +10,6 @@ from pyro.poutine.replay_messenger import ReplayMessenger
 
 import ppl_cf as cf
 from ppl_cf.inference.methods import METHODS
-from ppl_cf.inference.task import Request
 from ppl_cf.models.crow import crow
 from ppl_cf.models.homework import homework
 
@@ -40,38 +36,3 @@ def test_simulation_acts_through_pyro_do(monkeypatch):
     assert cf.SCM(homework).sample(500, do={"X": 10}, seed=0)["H"].mean() == pytest.approx(5, abs=0.2)
     monkeypatch.setattr(pyro, "do", lambda model, **_: model)
     assert cf.SCM(homework).sample(500, do={"X": 10}, seed=0)["H"].mean() == pytest.approx(0, abs=0.2)
-
-
-def abduct(scm, target, given, open_sites):
-    session = scm._session()
-    request = Request(session.noise, "auto", None, seed=0, keep=4000)
-    return session, session.abduct(session.question(target, None, given), request, [target], open_sites)
-
-
-def test_one_abduction_takes_an_action_that_differs_by_particle():
-    scm = cf.SCM(crow)
-    session, once = abduct(scm, "W", {"B": 0}, ["B", "C"])
-    count = len(once.weights)
-    thrice = once.take(np.tile(np.arange(count), 3))
-    action = {"B": np.repeat([1, np.nan, np.nan], count), "C": np.repeat([np.nan, 1, np.nan], count)}
-    chases = session.run(lambda: thrice.predict(action, np.random.default_rng(0)))["W"].reshape(3, count)
-    expected = [scm.query(target, given={"B": 0}).mean for target in ("W(B=1)", "W(C=1)", "W")]
-    assert once.is_exact
-    assert chases @ once.weights == pytest.approx(expected)
-
-
-def test_particles_keep_or_redraw_hidden_noise_in_rows_with_gaps():
-    def chain():
-        x = pyro.sample("x", dist.Normal(0.0, 1.0))
-        pyro.sample("y", dist.Normal(2 * x, 1.0))
-
-    session, once = abduct(cf.SCM(chain), "y", pd.DataFrame({"x": [1, np.nan], "y": [5.0, 5.0]}), ["x", "y"])
-    everyone, rng = np.ones(len(once.weights), dtype=bool), np.random.default_rng(0)
-
-    def means(action, redraw=None):
-        values = session.run(lambda: once.predict(action, rng, redraw))["y"]
-        return np.bincount(once.particles.group, once.weights * values)
-
-    assert means({"x": 0.0 * everyone}) == pytest.approx([3, 1], abs=0.06)  # the posterior of x has the mean 2
-    assert means({}, {"y": everyone})[1] == pytest.approx(4, abs=0.1)
-    assert means({}, {"x": everyone})[1] == pytest.approx(1, abs=0.15)

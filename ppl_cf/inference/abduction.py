@@ -1,131 +1,225 @@
-"""Abduct once, predict many times: the posterior of the noise, as particles that can take any number of actions."""
+"""Abduct once, predict many times: the posterior of the noise, from which units are drawn or listed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.inference.engine import estimate
-from ppl_cf.inference.evidence import check_particles
+from ppl_cf.inference.evidence import check_particles, weigh_events, weigh_observations
 from ppl_cf.inference.methods import EXACT
-from ppl_cf.inference.particles import Particles
+from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem, pose
-from ppl_cf.inference.running.worlds import fit_shape
+from ppl_cf.inference.rows import distinct_rows
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.steps import predict, run_conditioned
+from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.inference.task import Request
+from ppl_cf.inference.units import Units
 from ppl_cf.language.question import Question, show
 from ppl_cf.language.terms import Operation, Supplied, Variable, World
 from ppl_cf.model.program import Arrays
-from ppl_cf.model.structure import Structure
+from ppl_cf.model.reader import Site
+from ppl_cf.model.structure import Structure, reach
+
+_SLIVER = 1e-14  # stretches of [0, 1] that only touch can overlap by this much
 
 
 @dataclass(frozen=True)
 class Abduction:
-    """Particles that fit the evidence, in the order of their groups. Its methods run the model, as `Structure`'s do."""
+    """Weighted values of the random sites that the evidence bears on. All other noise keeps its prior.
+
+    A *row* is a distinct row of the evidence. The methods run the model, as `Structure`'s do.
+    """
 
     problem: Problem
     world: World  # every site that may be set, with its value left open
-    particles: Particles
-    weights: np.ndarray  # they sum to 1 in each group
-    row_of: np.ndarray  # each row of evidence has the groups `row_of[row] * draw_count + draw`
-    method: str
-    ess: np.ndarray  # by group; infinite where the particles are all that there are
+    row_of: np.ndarray  # by row of the user's table
+    group: np.ndarray  # ascending
+    weights: np.ndarray  # they sum to 1 in each row, with an equal part for each posterior draw
+    values: Arrays
+    ess: np.ndarray  # by row; infinite where the values are all that there are
+
+    def draw(self, rows: np.ndarray, rng: np.random.Generator, block: int = 1) -> Units:
+        """A unit for each of `rows`, with noise of its own. Each `block` of units is a Latin hypercube."""
+        levels = rows + latin_hypercube(rng, (len(rows),), block)
+        row_starts = self.group.searchsorted(np.arange(len(self.ess) + 1) * self.problem.draw_count)
+        picks = self.weights.cumsum().searchsorted(levels).clip(row_starts[rows], row_starts[rows + 1] - 1)
+        noise = fresh_noise(self.problem, self._random_sites, len(rows), rng, block)
+        return self._units(picks, noise, np.ones(len(rows)))
+
+    def listed(self, most: float) -> Units | None:
+        """Every unit that some action could tell apart, with its probability. None if there are more than `most`."""
+        if np.isfinite(self.ess).any() or len(self.group) > most:
+            return None
+        cuts = {name: noise_cuts(self.problem, name) for name in self._unsettled}
+        picks, weights, noise = np.arange(len(self.group)), self.weights, dict[str, np.ndarray]()
+        for name, edges in cuts.items():
+            if edges is None:
+                return None
+            low, high = (end[picks, None] for end in self._stretch(name))
+            starts, stops = np.maximum(low, edges[:-1]), np.minimum(high, edges[1:])
+            kept, piece = np.nonzero(stops - starts > _SLIVER * stops)
+            if len(kept) > most:
+                return None
+            starts, stops = ((ends - low)[kept, piece] / (high - low)[kept, 0] for ends in (starts, stops))
+            noise = {other: array[kept] for other, array in noise.items()} | {name: ndtri((starts + stops) / 2)}
+            picks, weights = picks[kept], weights[kept] * (stops - starts)
+        return self._units(picks, noise, weights)
+
+    def recovering(self, names: Collection[str]) -> "Abduction":
+        """The same posterior, with units that know the noise of some sites even where no action needs it."""
+        problem = self.problem
+        return replace(self, problem=replace(problem, recovers_noise=problem.recovers_noise.union(names)))
+
+    @cached_property
+    def _random_sites(self) -> list[str]:
+        problem = self.problem
+        needed = set().union(*problem.scope.needed.values()) - problem.structure.draws.keys()
+        return [name for name, site in problem.sites.items() if site.kind == "random" and name in needed]
 
     @property
-    def is_exact(self) -> bool:
-        """Whether the particles list every case. A site that hides discrete noise has only a draw of it."""
-        hides = any(self.problem.kind(name) for name, worlds in self.problem.hidden.items() if len(worlds) > 1)
-        return self.method in EXACT and not hides
+    def _unsettled(self) -> list[str]:
+        """The sites whose noise is still open once the values are chosen, and may matter."""
+        problem = self.problem
 
-    @property
-    def factual(self) -> Arrays:
-        return self.particles.runs[FACTUAL].value
+        def is_open(site: Site) -> bool:
+            if site.name not in problem.known and np.isnan(self.values.get(site.name, np.nan)).any():
+                return True
+            is_rerun = len(problem.scope.worlds_of(site.name)) > 1 and problem.structure.causes(site.name)
+            return bool(is_rerun and (site.discrete or site.point_masses))
 
-    def take(self, rows: np.ndarray) -> "Abduction":
-        """Some of the particles, perhaps many times over, so that one run can try many actions."""
-        return replace(self, particles=self.particles.take(rows), weights=self.weights[rows])
+        return [name for name in dict(problem.free_noise()) if is_open(problem.sites[name])]
 
-    def predict(
-        self,
-        action: Mapping[str, np.ndarray],
-        rng: np.random.Generator,
-        redraw: Mapping[str, np.ndarray] | None = None,
-    ) -> Arrays:
-        """The sites' values under an action, which has a value for each particle, or NaN to leave the site alone.
+    def _stretch(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """By particle, the part of [0, 1] in which the site's noise gives its value."""
+        low, high = np.zeros(len(self.group)), np.ones(len(self.group))
+        if (name in self.values or name in self.problem.known) and name in self.problem.recovers_noise:
+            probs = self._responses.setting[name][:, : self.problem.sites[name].categories]
+            side = np.arange(probs.shape[1]) - self._responses.response[name][:, None]
+            is_fixed = ~np.isnan(self.values.get(name, low) + probs[:, 0])
+            low, high = (np.where(is_fixed, (probs * (side < end)).sum(axis=1), end) for end in (0, 1))
+        return low, high
 
-        `redraw` holds, for some random sites, which particles draw that site's noise afresh. Only sites that were
-        named as open may be set or redrawn.
-        """
-        problem, world, count = self.problem, self.world, len(self.particles)
-        particles = _with_fresh_noise(problem, self.particles, rng, [key for key in problem.noise_keys() if key[1]])
-        for name, afresh in (redraw or {}).items():
-            particles = self._redrawn(particles, name, afresh, rng)
-        values = {name: fit_shape(rows, name, problem.sites[name].shape, count) for name, rows in action.items()}
-        particles = predict(problem, particles, world, values)
-        check_particles(problem, particles)
-        return self.factual | particles.runs[world].value
+    @cached_property
+    def _responses(self) -> Run:
+        return self._units(np.arange(len(self.group)), {}, self.weights).particles.runs[FACTUAL]
 
-    def _redrawn(self, particles: Particles, name: str, afresh: np.ndarray, rng: np.random.Generator) -> Particles:
-        def mixed(new: np.ndarray | float, old: np.ndarray) -> np.ndarray:
-            return np.where(afresh.reshape(-1, *(1,) * (old.ndim - 1)), new, old)
-
-        factual = particles.runs[FACTUAL]
-        noise = rng.standard_normal((len(particles), *self.problem.noise_shape(name)))
-        if name not in self.problem.scope.varying[self.world]:  # it is replayed, except where there is a gap
-            particles = replace(
-                particles, chosen=particles.chosen | {(name, self.world): mixed(np.nan, factual.value[name])}
-            )
-            return particles.with_run(FACTUAL, replace(factual, noise=factual.noise | {name: noise}))
-        if name in factual.noise:
-            factual = replace(factual, noise=factual.noise | {name: mixed(noise, factual.noise[name])})
-        if name in factual.setting:  # new noise is not bound by the factual response
-            factual = replace(factual, setting=factual.setting | {name: mixed(np.nan, factual.setting[name])})
-        return particles.with_run(FACTUAL, factual)
+    def _units(self, picks: np.ndarray, noise: Arrays, weights: np.ndarray) -> Units:
+        """Run the factual world for some particles. `noise` is used where their values leave it open."""
+        problem, group = self.problem, self.group[picks]
+        noise = {name: np.zeros((len(picks), *problem.noise_shape(name))) for name in self._random_sites} | noise
+        values = {name: array[picks] for name, array in self.values.items()}
+        particles = Particles(
+            group,
+            noise={(name, FACTUAL): array for name, array in noise.items()},
+            chosen={(name, FACTUAL): array for name, array in values.items()},
+            log_weight=np.zeros((len(group), 1)),
+        )
+        evidence = problem.evidence_of(group) | {name: values[name] for name in values.keys() & problem.observed}
+        run = run_conditioned(problem, particles, evidence)
+        if not self.values:
+            _check_fit(problem, particles.with_run(FACTUAL, run))
+        # A run that never reaches a site learns nothing of its noise.
+        noise |= {name: np.where(np.isnan(found), noise[name], found) for name, found in run.noise.items()}
+        missed = {name: gaps for name, gaps in run.missed.items() if name in problem.shared_noise}
+        run = replace(run, noise=noise, missed=missed, computed={}, observed={})
+        return Units(
+            problem, self.world, Particles(group, log_weight=particles.log_weight, runs={FACTUAL: run}), weights
+        )
 
 
 def abduct_once(
     structure: Structure, question: Question, request: Request, wanted: Collection[str], open_sites: Collection[str]
 ) -> Abduction:
-    """Particles for predicting the sites in `wanted` under actions on `open_sites`.
+    """The posterior that is needed to predict the sites in `wanted` under actions on `open_sites`.
 
     A sampler's diagnostics watch the question's target, and it keeps `request.keep` particles for each group.
     """
     world: World = tuple((name, Supplied()) for name in sorted(open_sites))
     outputs = Operation("+", tuple(Variable(name, where) for name in wanted for where in (FACTUAL, world)))
-    problem = pose(structure, replace(question, target=outputs), request.noise)
-    if any(variable.world for variable in problem.event_variables) and problem.hidden:
+    distinct, row_of = distinct_rows(question)
+    problem = pose(structure, replace(distinct, target=outputs), request.noise)
+    other_worlds = [variable for variable in problem.event_variables if variable.world]
+    if other_worlds and (hidden := [name for name, worlds in problem.hidden.items() if set(worlds) - {FACTUAL, world}]):
         raise QueryError(
-            f"Evidence about another world cannot be used here, since {listing(problem.hidden)} hides its noise. "
+            f"Evidence about another world cannot be used here, since {listing(hidden)} hides its noise. "
             "Give factual evidence, or write that noise out as a site."
         )
-    # First the factual values of the random sites, by whichever method suits the evidence.
-    needed, sites = problem.scope.needed[FACTUAL], structure.sites
-    names = [name for name in sites if name in needed and sites[name].kind == "random" and name not in problem.known]
-    also, rng = tuple(map(Variable, names)), np.random.default_rng([request.seed, 1])
-    found, row_of = estimate(structure, question, replace(request, also=also, needs_also=True))
-    if found.weights[0, 0].size > 1:  # the parts of a plate have weights of their own
-        found = replace(found.resampled(request.keep or 1, rng), method="importance")
+    also = tuple(map(Variable, _informed_sites(problem)))
+    rows, draws = distinct.rows, structure.draw_count
+    # From here on, evidence about other worlds acts only through the values that it has weighed.
+    factual = replace(
+        distinct,
+        target=Operation("+", (outputs, *also)),
+        observed={variable: column for variable, column in distinct.observed.items() if not variable.world},
+        events=() if other_worlds else distinct.events,
+    )
+    problem = pose(structure, factual, request.noise)
+    rerun = (name for name, worlds in problem.hidden.items() if len(worlds) > 1 and problem.sites[name].categories)
+    problem = replace(problem, recovers_noise=frozenset(rerun))
+    if not also and not other_worlds:  # there is nothing to weigh
+        weights = np.full(rows * draws, 1 / draws)
+        return Abduction(problem, world, row_of, np.arange(rows * draws), weights, {}, np.full(rows, np.inf))
+
+    found, _ = estimate(structure, question, replace(request, also=also, needs_also=True))
+    ess = np.nan_to_num(found.per_group.get("ess", np.full(rows * draws, np.inf)), nan=np.inf, posinf=np.inf)
+    is_split = found.weights[0, 0].size > 1  # the parts of a plate have weights of their own
+    if is_split:
+        found = found.resampled(request.keep or 1, np.random.default_rng([request.seed, 1]))
+    if is_split or found.method not in EXACT:
+        ess = np.minimum(ess, request.keep or found.weights.shape[1])
     weights = found.weights.reshape(found.weights.shape[:2])
     group, outcome = np.nonzero(weights)
-    chosen = {(variable.name, FACTUAL): found.joint[show(variable)][group, outcome] for variable in also}
-
-    # Then one run that replays them, and recovers the noise behind each.
-    problem = pose(
-        structure, replace(question.take(np.unique(row_of, return_index=True)[1]), target=outputs), request.noise
-    )
-    particles = Particles(group, chosen=chosen, log_weight=np.zeros((len(group), 1)))
-    particles = _with_fresh_noise(problem, particles, rng, [key for key in problem.noise_keys() if not key[1]])
-    evidence = problem.evidence_of(group)
-    evidence |= {name: chosen[name, FACTUAL] for name in names if name in problem.observed}
-    particles = particles.with_run(FACTUAL, run_conditioned(problem, particles, evidence))
-    ess = found.per_group.get("ess", np.full(len(weights), np.inf))
-    return Abduction(problem, world, replace(particles, chosen={}), weights[group, outcome], row_of, found.method, ess)
+    values = {variable.name: found.joint[show(variable)][group, outcome] for variable in also}
+    by_row = ess.reshape(rows, draws).sum(axis=1)
+    return Abduction(problem, world, row_of, group, weights[group, outcome] / draws, values, by_row)
 
 
-def _with_fresh_noise(
-    problem: Problem, particles: Particles, rng: np.random.Generator, keys: list[tuple[str, World]]
-) -> Particles:
-    noise = {key: rng.standard_normal((len(particles), *problem.noise_shape(key[0]))) for key in keys}
-    return replace(particles, noise=particles.noise | noise)
+def _informed_sites(problem: Problem) -> list[str]:
+    """The random sites that the evidence bears on without fixing them."""
+    sites, evidence = problem.sites, problem.scored | {variable.name for variable in problem.event_variables}
+    bearing = sites if evidence and problem.structure.opaque else reach(evidence, lambda name: sites[name].parents)
+    return [name for name in sites if name in bearing and sites[name].kind == "random" and name not in problem.known]
+
+
+def _check_fit(problem: Problem, particles: Particles) -> None:
+    """Raise if evidence that left nothing to weigh is impossible."""
+    particles = weigh_events(problem, weigh_observations(problem, particles))
+    if not particles.alive.all():
+        rows = particles.group[~particles.alive] // problem.draw_count
+        raise problem.question.impossible(np.isin(np.arange(problem.question.rows), rows), problem.draw_count > 1)
+    check_particles(problem, particles)
+
+
+def noise_cuts(problem: Problem, name: str) -> np.ndarray | None:
+    """Points of [0, 1] between which a site's noise gives one value for each setting of its parents, if any do."""
+    site, structure = problem.sites[name], problem.structure
+    if site.shape or not site.categories:
+        return None
+    is_monotone = problem.kind(name) in (None, "monotone") or not structure.causes(name)
+    if not is_monotone or problem.noise_shape(name):
+        return None
+    probs = site.probs
+    if probs is None and (table := structure.tables().by_site.get(name)):
+        probs = table.probs
+    if probs is None:
+        return None
+    cuts = np.unique(np.append(probs.cumsum(axis=-1).clip(max=1), (0, 1)))
+    return cuts[np.diff(cuts, append=np.inf) > _SLIVER * cuts]
+
+
+def fresh_noise(problem: Problem, names: Collection[str], count: int, rng: np.random.Generator, block: int) -> Arrays:
+    """Standard normal noise for some sites, by unit."""
+    return {name: ndtri(latin_hypercube(rng, (count, *problem.noise_shape(name)), block)) for name in names}
+
+
+def latin_hypercube(rng: np.random.Generator, shape: tuple[int, ...], block: int) -> np.ndarray:
+    """Uniform draws. Unless `block` is 1, it is even, and each block has one in every stratum, and their mirrors."""
+    if block == 1:
+        return rng.uniform(_SLIVER, 1, shape)
+    strata = np.arange(block // 2).reshape(-1, *(1,) * (len(shape) - 1))
+    lower = (strata + rng.uniform(_SLIVER * block, 1, (shape[0] // block, block // 2, *shape[1:]))) / block
+    return rng.permuted(np.concatenate([lower, 1 - lower], axis=1), axis=1).reshape(shape)

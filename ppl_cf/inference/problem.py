@@ -74,6 +74,7 @@ class Problem:
     parts: int = 1  # the size of a plate whose parts are separate problems
     per_part: frozenset[str] = frozenset()  # the sites that lie in it
     trusts_noise: bool = False  # whether the tables have shown that no hidden noise matters
+    recovers_noise: frozenset[str] = frozenset()  # fixed sites whose noise is wanted, whether or not a world needs it
 
     @property
     def sites(self) -> dict[str, Site]:

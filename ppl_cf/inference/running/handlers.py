@@ -185,7 +185,7 @@ class Mechanisms(Intercept):
         problem, name = self.problem, mechanism.site.name
         if name in problem.scored or (name not in problem.observed and problem.has_noise(name)):
             self.log_probs[name] = mechanism.log_prob()
-        if name in problem.shared_noise:
+        if name in problem.shared_noise or name in problem.recovers_noise:
             spare = self._noise(name)
             noise = mechanism.abduct(fixed, spare)
             if not is_all_finite(fixed):
