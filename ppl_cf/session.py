@@ -19,10 +19,11 @@ from ppl_cf.inference.estimate import Estimate, weighted_sum
 from ppl_cf.inference.evidence import Unsolved
 from ppl_cf.inference.exact.joint import with_variables
 from ppl_cf.inference.hidden_noise import Noise, check_noise
+from ppl_cf.inference.meaning import check_meaning
 from ppl_cf.inference.running.handlers import UnreadPath
 from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.inference.task import Request
-from ppl_cf.isolation import building, callers_dtype, isolated
+from ppl_cf.isolation import building, callers_dtype, run_isolated
 from ppl_cf.language.equality import Precision, looks_rounded, same
 from ppl_cf.language.question import Given, Query, Question, ask, show
 from ppl_cf.language.states import SpeltStates
@@ -38,7 +39,8 @@ from ppl_cf.language.terms import (
     variables,
 )
 from ppl_cf.language.vocabulary import Vocabulary
-from ppl_cf.model.fingerprint import fingerprint
+from ppl_cf.model.checks.draws import inferred_draws
+from ppl_cf.model.checks.fingerprint import fingerprint
 from ppl_cf.model.program import ModelFailure, Program
 from ppl_cf.model.structure import Structure, reach
 from ppl_cf.results.answer import Answer, Background
@@ -60,12 +62,16 @@ class Session:
         chains: int,
     ) -> None:
         self.noise, self.chains, dtype = noise, chains, callers_dtype()
-        with isolated(), building(), _public_errors():
-            before = fingerprint(program)
-            self.structure = Structure(program, draws, dtype)
-            self.fingerprint = fingerprint(program)
-        if before is None or before != self.fingerprint:  # it may hold a random generator of its own
+
+        def read() -> tuple[bytes | None, Structure, bytes | None]:
+            with building(), _public_errors():
+                return fingerprint(program), Structure(program, draws, dtype), fingerprint(program)
+
+        before, self.structure, self.fingerprint = run_isolated(read)
+        # It may hold a random generator of its own, or draw in code that tracing cannot see.
+        if before is None or before != self.fingerprint or self.structure.reader.is_blind:
             self.run(self.structure.check_repeatable)
+        self.structure.draws = inferred_draws(self.structure)
         self.states = {
             name: labels if isinstance(labels, SpeltStates) else [str(label) for label in labels]
             for name, labels in states.items()
@@ -74,8 +80,8 @@ class Session:
         self._vocabulary = Vocabulary(())
 
     def is_current(self) -> bool:
-        with isolated():
-            return self.fingerprint is not None and fingerprint(self.structure.program) == self.fingerprint
+        latest = self.fingerprint and run_isolated(partial(fingerprint, self.structure.program))
+        return latest is not None and latest == self.fingerprint
 
     def _check_settings(self, states: Mapping[str, Sequence[Any]], draws: Mapping[str, np.ndarray]) -> None:
         sites = self.structure.sites
@@ -111,11 +117,11 @@ class Session:
         """Do work that runs the model. If it finds a branch that reading missed, read that and start again."""
         structure = self.structure
         for _ in range(_MAX_NEW_PATHS):
-            with isolated(seed, structure.dtype), _public_errors():
+            with _public_errors():
                 try:
-                    return work()
+                    return run_isolated(work, seed, structure.dtype)
                 except UnreadPath as path:
-                    structure.read_path(path.values)
+                    run_isolated(partial(structure.read_path, path.values), seed, structure.dtype)
         raise ModelError(str(UnreadPath({})))
 
     def question(self, target: str | Query, do: Mapping[str, Any] | None, given: Given) -> Question:
@@ -149,6 +155,8 @@ class Session:
                         f"The model itself observes {name!r} at another value. Call the model without that observation."
                     )
                 question.observed[variable] = np.where(np.isnan(rows), site.observation, rows)
+        if any(site.observed or site.is_masked for site in sites.values()):
+            self.run(partial(check_meaning, self.structure, question))
         if not self.structure.reader.uses_float32:
             question = replace(question, precision=Precision.DOUBLE)
         return question if self._has_float32(question) else question.in_float64()

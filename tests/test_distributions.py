@@ -5,7 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from catalogue import OTHERS
+from catalogue import OTHERS, Rayleigh, mixture, pair
 from scipy import special, stats
 
 import ppl_cf as cf
@@ -97,3 +97,83 @@ def test_sampling_does_not_widen_the_spread_over_posterior_draws():
     answer = scm.query("y(x=1) - y(x=0)", num_samples=600, seed=0)
     # Half of the raw variance is sampling error, and the rest is estimated to about a tenth from 400 draws.
     assert answer.std == pytest.approx(effects.std(), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("law", "seen"),
+    [(lambda x: dist.Gamma(2.0, 1 + x), 2000.0), (lambda x: mixture(dist.Normal(pair(x, 40.0), 1.0)), 15.0)],
+    ids=["past float64", "between two modes"],
+)
+def test_evidence_that_no_noise_gives_back_is_refused(law, seen):
+    scm = cf.SCM(lambda: pyro.sample("y", law(coin())))
+    with pytest.raises(cf.ModelError, match="no noise gives it back"):
+        scm.query("y(x=1)", given={"x": 0, "y": seen})
+    assert 0 <= scm.query("x", given={"y": seen}).mean <= 1
+
+
+def test_a_value_on_the_edge_of_the_support():
+    scm = cf.SCM(lambda: pyro.sample("y", dist.Exponential(1 + coin())))
+    assert scm.query("y(x=1)", given={"x": 0, "y": 0}).mean == pytest.approx(0)
+
+
+def test_an_amount_beside_a_point_mass_fixes_its_noise():
+    def story():
+        x = coin()
+        pyro.sample("y", dist.ZeroInflatedDistribution(dist.Exponential(1.0), gate=0.5 - 0.25 * x))
+
+    answer = cf.SCM(story).query("y(x=1)", given={"x": 0, "y": 2.0})
+    assert (answer.mean, answer.mcse) == (pytest.approx(2 + np.log(1.5)), 0)
+    # The zeros hold the lowest half of the noise, and under treatment a quarter turns into the lowest third of amounts.
+    assert_close(cf.SCM(story).query("y(x=1)", given={"x": 0, "y": 0}, seed=0), 0.5 + np.log(2 / 3))
+
+
+def test_a_class_may_bring_its_own_maps():
+    class Cubed(Rayleigh):
+        def from_noise(self, noise):
+            return self.scale * noise.exp() ** 3
+
+        def to_noise(self, value, spare):
+            return (value / self.scale).log() / 3
+
+        def log_prob(self, value):
+            return dist.LogNormal(self.scale.log(), 3.0).log_prob(value)
+
+    scm = cf.SCM(lambda: pyro.sample("y", Cubed(1 + coin())))
+    assert scm.query("y(x=1)", given={"x": 0, "y": 1e30}).mean == pytest.approx(2e30)
+
+
+def test_a_density_that_its_draws_refute_is_not_carried():
+    class Mistaken(Rayleigh):
+        def sample(self, sample_shape=()):
+            return 1.5 * super().sample(sample_shape)
+
+    scm = cf.SCM(lambda: pyro.sample("y", Mistaken(1 + coin())))
+    assert_close(scm.query("y(x=1)", seed=0), 3 * np.sqrt(np.pi / 2))
+    with pytest.raises(cf.ModelError, match="no quantile function"):
+        scm.query("y(x=1)", given={"x": 0, "y": 1.0})
+
+
+def test_a_chance_of_zero_rules_a_count_out():
+    def story():
+        pyro.sample("cases", dist.Binomial(500 + coin("extra"), 0.01 * coin("exposed", 1e-20)))
+
+    assert cf.SCM(story).query("exposed", given={"cases": 1}).mean == 1
+
+
+def test_probabilities_in_one_branch_and_a_density_in_another_are_refused():
+    with pytest.raises(cf.ModelError, match="probabilities in one branch"):
+        cf.SCM(lambda: pyro.sample("y", dist.Poisson(2.0) if coin() else dist.Normal(0.0, 1.0)))
+
+
+def test_a_spline_with_float32_weights():
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        spline = dist.transforms.conditional_spline(1, context_dim=1)
+
+    def story():
+        dose = pyro.sample("dose", dist.Normal(0.0, 1.0))[None]
+        pyro.sample("y", dist.TransformedDistribution(dist.Normal(torch.zeros(1), 1.0), [spline.condition(dose)]))
+
+    expected = spline.condition(torch.ones(1))(spline.condition(torch.zeros(1)).inv(torch.tensor([0.5])))
+    answer = cf.SCM(story).query("y(dose=1)", given={"dose": 0, "y": [0.5]})
+    assert answer.mean == pytest.approx(expected.detach().numpy(), abs=1e-4)

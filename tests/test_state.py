@@ -1,10 +1,14 @@
 """No stale answers, no disturbance of the caller's state, and no leaks between threads or processes."""
 
+import functools
+import gc
+import os
 import pickle
 import random
 import sys
 import threading
 import types
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -43,6 +47,28 @@ def changes(monkeypatch, tmp_path):
     class Settings:
         rate = 0.25
 
+    class Secretive:
+        rate = 0.25
+
+        def __getstate__(self):
+            return {}
+
+    def rate_in(settings):
+        return settings.rate
+
+    def imports_late():
+        import late_settings
+
+        story(late_settings.rate)
+
+    handed, named, late = (types.ModuleType(name) for name in ("handed", "named", "late_settings"))
+    handed.rate = named.chance = late.rate = 0.25
+    monkeypatch.setitem(sys.modules, "late_settings", late)
+    monkeypatch.setenv("STORY_RATE", "0.25")
+    secretive, cached, other_file = Secretive(), functools.cache(lambda: {"rate": 0.25}), tmp_path / "rate.csv"
+    other_file.write_text("p\n0.25")
+    read, environment, key = pd.read_table, os.environ.get, "chance"
+
     return {
         "parameter": (with_param, lambda: pyro.param("rate", torch.tensor(0.75))),
         "tensor": (lambda: story(tensor), lambda: tensor.add_(0.5)),
@@ -54,6 +80,13 @@ def changes(monkeypatch, tmp_path):
         "attribute": (lambda: story(holder.rate), lambda: setattr(holder, "rate", 0.75)),
         "class": (lambda: story(Settings.rate), lambda: setattr(Settings, "rate", 0.75)),
         "module": (lambda: story(module.rate), lambda: setattr(module, "rate", 0.75)),
+        "module handed on": (lambda: story(rate_in(handed)), lambda: setattr(handed, "rate", 0.75)),
+        "computed name": (lambda: story(getattr(named, key)), lambda: setattr(named, "chance", 0.75)),
+        "late import": (imports_late, lambda: setattr(late, "rate", 0.75)),
+        "own pickling": (lambda: story(secretive.rate), lambda: setattr(secretive, "rate", 0.75)),
+        "cache": (lambda: story(cached()["rate"]), lambda: cached().update(rate=0.75)),
+        "environment": (lambda: story(float(environment("STORY_RATE"))), lambda: os.environ.update(STORY_RATE="0.75")),
+        "renamed reader": (lambda: story(read(other_file)["p"][0]), lambda: other_file.write_text("p\n0.75")),
         "global": (lambda: story(global_rate()), lambda: monkeypatch.setitem(globals(), "RATE", 0.75)),
         "file": (lambda: story(float(file.read_text())), lambda: file.write_text("0.75")),
     }
@@ -161,3 +194,40 @@ def test_another_threads_random_number_is_not_blamed_on_the_model():
             bystander.join()
 
     assert cf.SCM(story).query("X").mean == pytest.approx(0.3)
+
+
+def test_an_interrupt_at_any_line_leaves_the_callers_state_alone():
+    watched = ("isolation.py", "session.py", "provenance.py")
+
+    def state():
+        flags = torch.get_default_dtype(), torch.is_grad_enabled(), gc.isenabled(), pyro.settings.get()
+        hooks = pyro.poutine.runtime.am_i_wrapped(), torch.overrides.has_torch_function((torch.ones(()),))
+        return flags, hooks, torch.get_rng_state().numpy().tobytes()
+
+    def interrupted_at(place, places):
+        def trace(frame, event, _):
+            owner = frame.f_back if frame.f_code.co_filename.endswith("contextlib.py") else frame
+            if not owner.f_code.co_filename.endswith(watched):
+                return None
+            places[here := (frame.f_code.co_filename, frame.f_lineno, event)] += 1
+            if (here, places[here]) == place:
+                raise KeyboardInterrupt
+            return trace
+
+        tracer = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            cf.SCM(lambda: story(0.25)).query("Y", seed=0)
+        except KeyboardInterrupt as interrupt:
+            return interrupt  # a notebook keeps it, and with it every frame
+        finally:
+            sys.settrace(tracer)
+
+    before, places = state(), Counter()
+    interrupted_at(None, places)
+    for here, count in places.items():
+        for visit in {1, count} if here[2] == "line" else ():
+            kept = interrupted_at((here, visit), Counter())
+            assert state() == before, (here, visit, kept)
+            del kept
+            assert state() == before, (here, visit)

@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.inference.engine import estimate
 from ppl_cf.inference.evidence import check_particles, weigh_events, weigh_observations
+from ppl_cf.inference.meaning import check_meaning
 from ppl_cf.inference.methods import EXACT
 from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem, pose
@@ -140,6 +141,7 @@ def abduct_once(
     """
     world: World = tuple((name, Supplied()) for name in sorted(open_sites))
     outputs = Operation("+", tuple(Variable(name, where) for name in wanted for where in (FACTUAL, world)))
+    check_meaning(structure, replace(question, target=outputs))
     distinct, row_of = distinct_rows(question)
     problem = pose(structure, replace(distinct, target=outputs), request.noise)
     other_worlds = [variable for variable in problem.event_variables if variable.world]

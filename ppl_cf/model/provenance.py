@@ -2,18 +2,19 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 Sources = frozenset[str]
 NONE: Sources = frozenset()
 STRAY_RANDOMNESS = "<randomness outside a site>"
 
 # These say nothing of a tensor's contents.
-_METADATA = {
+METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")),
     *(getattr(torch.Tensor, name) for name in ("dim", "size", "numel", "is_floating_point", "is_complex", "__len__")),
     torch.numel,
@@ -32,6 +33,8 @@ _SHAPED_LIKE_FIRST = {
     "new_tensor",
 }
 _LIKE_SECOND = {"type_as", "expand_as", "view_as", "reshape_as"}
+_RETRIES = 3
+# These may be given a generator of their own, which no look at the shared one would show.
 _RANDOM = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "gumbel_softmax"),
     *("bernoulli", "normal", "multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"),
@@ -81,6 +84,10 @@ class Provenance(TorchFunctionMode):
         """Stop following operations, and stop slowing them down, until `resume`."""
         self.__exit__(None, None, None)
 
+    def __exit__(self, *exception: Any) -> None:
+        if self in _get_current_function_mode_stack():  # an interrupt may come while it is paused
+            super().__exit__(*exception)
+
     def resume(self) -> None:
         self.__enter__()
 
@@ -125,20 +132,22 @@ class Provenance(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if func in _METADATA:
-            return result
-        name = getattr(func, "__name__", "")
+        if func in METADATA:
+            return func(*args, **kwargs)
+        name, operation = getattr(func, "__name__", ""), partial(func, *args, **kwargs)
+        # A fused layer may draw numbers under any name. Another thread may too, but not at every try.
+        result, drew = (operation(), False) if name.strip("_") in _SMOOTH else _draws(operation)
+        drew = drew and (name.endswith("_") or all(_draws(operation)[1] for _ in range(_RETRIES)))
         self.saw_float32 = self.saw_float32 or any(getattr(arg, "dtype", None) is torch.float32 for arg in args)
         self.watch(args)
         if name == "broadcast_tensors":  # each output has the contents of one input
             for given, output in zip(args, result, strict=True):
                 self.mark(output, self.sources([given]))
             return result
-        sources = self.sources(args[1:] if name in _SHAPED_LIKE_FIRST else args[:1] if name in _LIKE_SECOND else args)
+        sources = self.sources(arguments_read(name, args))
         if kwargs:
             sources |= self.sources(kwargs.values())
-        if name in _RANDOM or ("dropout" in name and kwargs.get("training")):
+        if drew or name in _RANDOM:
             sources |= {STRAY_RANDOMNESS}
         if not sources:
             for output in result if isinstance(result, _SEQUENCES) else (result,):
@@ -180,6 +189,17 @@ class Provenance(TorchFunctionMode):
             for own in (self.sources([arg]) for arg in args[1:]):
                 self.turned.update(own & seen)
                 seen |= own
+
+
+def arguments_read(name: str, args: tuple) -> tuple:
+    """The arguments whose contents an operation reads, and not just their shape or dtype."""
+    return args[1:] if name in _SHAPED_LIKE_FIRST else args[:1] if name in _LIKE_SECOND else args
+
+
+def _draws(operation: Callable[[], Any]) -> tuple[Any, bool]:
+    """An operation's result, and whether torch's generator moved meanwhile."""
+    before = torch.get_rng_state()
+    return operation(), not torch.equal(before, torch.get_rng_state())
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:

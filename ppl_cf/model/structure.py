@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle, islice
 from math import prod
 from typing import Any
 
@@ -11,7 +12,7 @@ import pyro
 import torch
 
 from ppl_cf.errors import Error, ModelError
-from ppl_cf.isolation import isolated
+from ppl_cf.isolation import run_isolated
 from ppl_cf.model.distributions import scoring
 from ppl_cf.model.distributions.finite import count_categories, is_customised, probabilities
 from ppl_cf.model.distributions.quantiles import quantiles
@@ -32,11 +33,11 @@ class Structure:
     def __init__(self, program: Program, draws: Mapping[str, np.ndarray], fallback_dtype: torch.dtype) -> None:
         self.program, self.dtype = program, torch.float64
         try:
-            self._read()
+            run_isolated(self._read, dtype=self.dtype)
         except ModelFailure:
             # The model may hold float32 weights that float64 values cannot be multiplied with.
             self.dtype = torch.float32 if fallback_dtype == torch.float64 else fallback_dtype
-            self._read()
+            run_isolated(self._read, dtype=self.dtype)
         self.draws = {
             name: _shaped(values, self.sites[name])
             for name, values in draws.items()
@@ -45,13 +46,14 @@ class Structure:
         self.domains: dict[str, list[float]] = {}
         self.plans: dict[tuple, Any] = {}  # compiled questions, which last as long as this reading
         self.trials: dict[tuple, Any] = {}  # what trial runs have shown of some sites
+        self.findings: dict[Any, Any] = {}  # of the checks
         self._tables: dict[tuple[frozenset, int], Tables] = {}
 
     def _read(self) -> None:
         self.reader = Reader(self.program)
         self.sites = self.reader.sites
         remedy = "Check that it runs on its own, and pass its arguments as model_args or model_kwargs."
-        with isolated(dtype=self.dtype), blame_model("when it was run", remedy):
+        with blame_model("when it was run", remedy):
             callers_params = set(pyro.get_param_store())
             self._runs = [self.reader.run()]
             if self.reader.untraced and self._untraced_tensors_vary():
@@ -81,7 +83,7 @@ class Structure:
             cast = {name: self.sites[name].cast(value) for name, value in values.items()}
             self._runs.insert(0, self.reader.run(lambda statement: cast.get(statement.name)))
         self.reader.settle_masks()
-        for cache in (self._tables, self.plans, self.trials, self.domains):
+        for cache in (self._tables, self.plans, self.trials, self.findings, self.domains):
             cache.clear()
         vars(self).pop("_effective_controls", None)
 
@@ -97,13 +99,16 @@ class Structure:
 
     def check_repeatable(self) -> None:
         """Raise if the mechanisms respond differently to the same values."""
-        held = self._runs[0]
+        repeats = min(max(2000 // len(self.sites), 1), 30)
         with blame_model("when it was run again", "Make it depend on its sites and arguments alone."):
-            usual = self._respond_to(held)
-            if any(
-                _differences(usual, self._respond_to(held)) for _ in range(min(max(2000 // len(self.sites), 1), 30))
-            ):
-                raise stray_randomness("The model")
+            for held in islice(cycle(self._runs), repeats):
+                if _differences(self._respond_to(held), self._respond_to(held)):
+                    raise stray_randomness("The model")
+
+    @property
+    def example_run(self) -> Tensors:
+        """The values of one run that was read."""
+        return self._runs[0]
 
     @property
     def opaque(self) -> bool:
@@ -217,6 +222,7 @@ def _response(site: Site, statement: Statement, value: torch.Tensor, is_drawn: b
         return scoring.log_prob(fn, value if site.event_dim else 1.0 * value) * has_valid_parameters(fn)
     except (NotImplementedError, KeyError, ModelError):  # it has no density, which only evidence on it would need
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
             return fn.sample()
 
 

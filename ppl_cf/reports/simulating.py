@@ -9,6 +9,7 @@ from ppl_cf.errors import ModelError, QueryError, TooLargeError, listing
 from ppl_cf.inference.running.handlers import UnreadPath
 from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.language.terms import Constant, World
+from ppl_cf.model.checks.bypass import check_action
 from ppl_cf.model.mechanism import mechanism_of
 from ppl_cf.model.program import Arrays, Tensors, blame_model, for_every_unit
 from ppl_cf.model.statements import Intercept, Statement
@@ -64,6 +65,8 @@ def simulate(session: Session, count: int, world: World, seed: int) -> pd.DataFr
         return values
 
     def work() -> Arrays:
+        if action:
+            check_action(structure, action, sites, action)
         with blame_model(
             "while it was sampled",
             f"Check that its mechanisms accept {'the values in do' if world else 'every value'}.",
