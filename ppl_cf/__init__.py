@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ppl_cf import queries
     from ppl_cf.effects.balancing import BalancingLinear, BalancingNet
     from ppl_cf.effects.model import EffectModel
+    from ppl_cf.language.policies import policy
     from ppl_cf.response_functions import response_function, response_table
     from ppl_cf.results.answer import Answer
     from ppl_cf.results.bounds import Bounds
@@ -48,6 +49,7 @@ __all__ = [
     "Study",
     "TooLargeError",
     "UndeterminedError",
+    "policy",
     "queries",
     "response_function",
     "response_table",
@@ -64,6 +66,7 @@ _HOMES = {
     "EffectModel": "effects.model",
     "Explanation": "results.explanation",
     "Study": "study.study",
+    "policy": "language.policies",
     "response_function": "response_functions",
     "response_table": "response_functions",
 }

@@ -55,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--seed", type=int)
     bounds.set_defaults(noise=None)
+    query.add_argument("more", nargs="*", metavar="target", help="further targets, answered from the same abduction")
+    query.add_argument("--time-limit", type=float, metavar="SECONDS")
     query.add_argument("--method", choices=_METHODS, default="auto")
     query.add_argument("--num-samples", type=int)
     compare.add_argument("--methods", choices=_METHODS, nargs="+")
@@ -67,12 +69,19 @@ def _demo(_: argparse.Namespace) -> None:
 
 
 def _query(options: argparse.Namespace) -> None:
-    answer = _load(options).query(
-        options.target, given=_given(options), method=options.method, num_samples=options.num_samples, seed=options.seed
+    answers = _load(options).query(
+        [options.target, *options.more],
+        given=_given(options),
+        method=options.method,
+        num_samples=options.num_samples,
+        seed=options.seed,
+        time_limit=options.time_limit,
     )
-    if not options.json:
-        print(answer)
-        return
+    for answer in answers:
+        print(_as_json(answer) if options.json else answer)
+
+
+def _as_json(answer: cf.Answer) -> str:
     record = {
         "query": answer.question.asked,
         "mean": answer.mean,
@@ -89,7 +98,7 @@ def _query(options: argparse.Namespace) -> None:
         for key, value in answer.diagnostics.items()
         if isinstance(value, int | float) and abs(value) < float("inf")
     }
-    print(json.dumps(record, default=lambda array: array.tolist()))
+    return json.dumps(record, default=lambda array: array.tolist())
 
 
 def _compare(options: argparse.Namespace) -> None:

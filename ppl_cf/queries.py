@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ppl_cf.language.parser import quote
 from ppl_cf.language.question import Query
+from ppl_cf.language.text import quote
 
 __all__ = ["Query", "ate", "ett", "nde", "nie", "pn", "pns", "ps"]
 

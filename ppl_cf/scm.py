@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 import torch
 
-from ppl_cf import reports
 from ppl_cf.bounds.extremes import check_request
 from ppl_cf.bounds.models import model_extremes
+from ppl_cf.deadline import within
 from ppl_cf.errors import ModelError, QueryError, suggestion
 from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.inference.methods import NAMES
 from ppl_cf.inference.task import Request
 from ppl_cf.isolation import isolated, peek_seed, resolve_seed
-from ppl_cf.language.question import Given, Query, world_of
+from ppl_cf.language.question import Do, Given, Query, Question, world_of
 from ppl_cf.language.states import SpeltStates
+from ppl_cf.language.terms import ByRow, Policy, all_variables
 from ppl_cf.model.networks import read_network
+from ppl_cf.model.posterior_draws import read_posterior
 from ppl_cf.model.program import Program
+from ppl_cf.results import description
 from ppl_cf.results.answer import Answer
+from ppl_cf.results.answering import answer_all
 from ppl_cf.results.bounds import Bounds, bounds_of
-from ppl_cf.results.comparison import Comparison
-from ppl_cf.results.explanation import Explanation
-from ppl_cf.results.plan import QueryPlan
+from ppl_cf.results.comparison import Comparison, compare
+from ppl_cf.results.explanation import Explanation, explain
+from ppl_cf.results.plan import QueryPlan, plan
 from ppl_cf.results.report import Block, Report
-from ppl_cf.session import Session, as_draws
+from ppl_cf.results.simulation import simulate
+from ppl_cf.session import Session
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -35,7 +40,6 @@ if TYPE_CHECKING:
 
     from ppl_cf.learning.model import LearnedModel
 
-Do = Mapping[str, Any] | None
 MAX_SAMPLES = 10**8
 
 
@@ -51,10 +55,12 @@ class SCM(Report):
         to other parents. Without it, a question that depends on this raises `UndeterminedError`.
     states : dict of lists, optional
         Names for the values 0, 1, 2 and so on of some sites.
-    posterior_samples : dict of tensors, optional
-        Draws of the model's parameters, as `pyro.infer.Predictive` takes them. Each draw is answered on its own.
+    posterior_samples : dict of arrays, pyro.infer.MCMC or ArviZ data, optional
+        Draws of the model's parameters, with or without an axis for the chains. Each draw is answered on its own.
     num_chains : int
-        How many chains, laid end to end, those draws come from.
+        How many chains those draws come from, if they are laid end to end.
+    guide : callable, optional
+        A fitted guide, to take the draws from.
 
     Examples
     --------
@@ -77,8 +83,9 @@ class SCM(Report):
         model_kwargs: Mapping[str, Any] | None = None,
         noise: Noise = None,
         states: Mapping[str, Sequence[Any]] | None = None,
-        posterior_samples: Mapping[str, Any] | None = None,
+        posterior_samples: Any = None,
         num_chains: int = 1,
+        guide: Callable[..., Any] | None = None,
     ) -> None:
         if not callable(model):
             raise ModelError(f"The model must be a function, such as SCM(story) and not SCM(story()); got {model!r}.")
@@ -86,7 +93,11 @@ class SCM(Report):
             raise ModelError(f"model_args must be a tuple, such as (x,); got {type(model_args).__name__}.")
         self._program = Program(model, tuple(model_args), dict(model_kwargs or {}))
         noise = dict(noise) if isinstance(noise, Mapping) else noise
-        self._settings = (noise, dict(states or {}), as_draws(posterior_samples, num_chains), num_chains)
+        self._settings = (
+            noise,
+            dict(states or {}),
+            read_posterior(self._program, posterior_samples, guide, num_chains),
+        )
         self._latest: Session | None = Session(self._program, *self._settings)
 
     @classmethod
@@ -153,12 +164,24 @@ class SCM(Report):
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process has its own parameter store, so the values travel with the model.
+        noise, states, posterior = self._settings
+        settings = (noise, states, posterior.drawn(self._program))
         with isolated():
-            return vars(self) | {"_program": self._program.with_stored_params(), "_latest": None}
+            return vars(self) | {"_program": self._program.with_stored_params(), "_settings": settings, "_latest": None}
 
-    def query(
+    def _ask(self, target: str | Query, do: Do, given: Given) -> tuple[Session, Question]:
+        session, do = self._session().for_action(do)
+        return session, session.question(target, do, given)
+
+    @overload
+    def query(self, target: str | Query, **options: Any) -> Answer: ...
+
+    @overload
+    def query(self, target: list[Any] | tuple[Any, ...], **options: Any) -> list[Answer]: ...
+
+    def query(  # type: ignore[misc]
         self,
-        target: str | Query,
+        target: str | Query | Sequence[str | Query],
         *,
         do: Do = None,
         given: Given = None,
@@ -166,21 +189,26 @@ class SCM(Report):
         num_samples: int | None = None,
         seed: int | None = None,
         progress_bar: bool = True,
-    ) -> Answer:
+        time_limit: float | None = None,
+    ) -> Answer | list[Answer]:
         """Answer a question about what is, would be or would have been.
 
         Parameters
         ----------
-        target : str or query from `cf.queries`
-            A quantity or an event, such as ``"Y(X=1)"``, ``"Y(X=1) - Y(X=0)"`` or ``"Y(X=0) == 0"``.
+        target : str, query from `cf.queries`, or list of these
+            A quantity or an event, such as ``"Y(X=1)"``, ``"mean(y(t=1) - y(t=0))"`` or ``"y(x=0)[3] > 0"``. A list
+            gives a list of answers, from one abduction.
         do : dict, optional
-            Puts the whole target in the world where these sites are set.
+            Puts the whole target in the world where these sites are set: to a value, with NaN for the elements to
+            leave alone; by a distribution or a `cf.policy`; or, with a table as `given`, by a column.
         given : str, dict or DataFrame, optional
             The evidence: an event, factual values, or a table of them, with NaN for what was not observed.
         method : {"auto", "twin", "enumerate", "importance", "mcmc", "svi"}
             "auto" is exact where that is affordable, and otherwise samples until the diagnostics pass.
         num_samples, seed : int, optional
             For sampling. With no seed, it follows torch's global random state.
+        time_limit : float, optional
+            Seconds, after which it raises `TooLargeError`.
 
         Examples
         --------
@@ -188,13 +216,14 @@ class SCM(Report):
         >>> cf.SCM(feeder).query("L", do={"B": 0}, given=pd.DataFrame({"L": [1, 0]})).mean.round(3).tolist()
         [0.667, 0.0]
         """
-        session = self._session()
-        answer = session.answer(
-            session.question(target, do, given), _request(session, method, num_samples, seed, progress_bar)
-        )
-        if not answer.is_exact:
+        targets: Any = target if isinstance(target, list | tuple) else [target]
+        with within(time_limit):
+            session, do = self._session().for_action(do)
+            questions = [session.question(each, do, given) for each in targets]
+            answers = answer_all(session, questions, _request(session, method, num_samples, seed, progress_bar))
+        if not all(answer.is_exact for answer in answers):
             resolve_seed(seed)  # only sampling moves the global random state on
-        return answer
+        return answers if targets is target else answers[0]
 
     def explain(
         self,
@@ -214,10 +243,8 @@ class SCM(Report):
         >>> cf.SCM(feeder).explain("L(B=0)", given={"L": 1}).action.values.tolist()
         [['B=0', 'B', 'f(W, D)', '0']]
         """
-        session = self._session()
-        return reports.explain(
-            session, session.question(target, do, given), _request(session, method, num_samples, seed)
-        )
+        session, question = self._ask(target, do, given)
+        return explain(session, question, _request(session, method, num_samples, seed))
 
     def compare(
         self,
@@ -241,11 +268,11 @@ class SCM(Report):
         >>> table["method"].tolist()
         ['enumerate', 'mcmc', 'mcmc']
         """
-        session, seed = self._session(), resolve_seed(seed)
+        (session, question), seed = self._ask(target, do, given), resolve_seed(seed)
         counts = [num_samples] if isinstance(num_samples, numbers.Number) else list(num_samples)  # type: ignore[arg-type]
         names = NAMES if methods is None else [methods] if isinstance(methods, str) else methods
         requests = [_request(session, method, count, seed) for method in names for count in counts]  # type: ignore[arg-type]
-        return reports.compare(session, session.question(target, do, given), requests, methods is None, progress_bar)
+        return compare(session, question, requests, methods is None, progress_bar)
 
     def plan(self, target: str | Query, *, do: Do = None, given: Given = None) -> QueryPlan:
         """What an exact answer would cost, without computing it. Raises if there is no affordable one.
@@ -256,8 +283,7 @@ class SCM(Report):
         >>> cf.SCM(crow).plan("W(B=1)", given={"B": 0}).method
         'twin'
         """
-        session = self._session()
-        return reports.plan(session, session.question(target, do, given))
+        return plan(*self._ask(target, do, given))
 
     def bounds(self, target: str | Query, *, do: Do = None, given: Given = None, time_limit: float = 20.0) -> Bounds:
         """The range of answers over every way in which the discrete sites might hide their noise.
@@ -273,14 +299,22 @@ class SCM(Report):
         Bounds on Y(X=0) given X == 1 and Y == 1
           between 0 and 0.333333 (sharp, by linear programme)
         """
-        session = self._session()
-        question = session.question(target, do, given)
+        session, question = self._ask(target, do, given)
+        if any(isinstance(value, Policy | ByRow) for each in all_variables(question.target) for _, value in each.world):
+            raise QueryError(
+                "Bounds take no policy or column in do. Write the rule in the target: Y(A=0, B=L(A=0) > 0)."
+            )
         question = check_request(question, time_limit)
         extremes = session.run(lambda: model_extremes(session.structure, question, time_limit))
         return bounds_of(question.text, [extremes], question.assumptions)
 
-    def sample(self, n: int, do: Do = None, seed: int | None = None) -> pd.DataFrame:
-        """Simulate `n` units, with one column for each site or element. What the model observes is drawn afresh.
+    def sample(
+        self, n: int, do: Do = None, seed: int | None = None, *, given: Given = None, progress_bar: bool = True
+    ) -> pd.DataFrame:
+        """Simulate `n` units, with one column for each site or element.
+
+        With `given`, the units fit that evidence and what the model itself observes; without, all is drawn afresh.
+        The same `seed` and `given` give the same units under any `do`.
 
         Examples
         --------
@@ -288,8 +322,9 @@ class SCM(Report):
         >>> cf.SCM(feeder).sample(100, do={"D": 1}, seed=0)["L"].unique().tolist()
         [1]
         """
-        session = self._session()
-        return reports.simulate(session, _count("n", n, least=0), world_of(do, session.vocabulary), resolve_seed(seed))
+        session = self._session().unobserved() if given is None else self._session()
+        request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
+        return simulate(session, _count("n", n, least=0), do, given, request)
 
     @property
     def graph(self) -> nx.DiGraph:
@@ -301,7 +336,7 @@ class SCM(Report):
         >>> sorted(cf.SCM(feeder).graph.predecessors("B"))
         ['D', 'W']
         """
-        return reports.graph(self._session())
+        return description.graph(self._session())
 
     def plot(self, do: Do = None, given: Given = None, ax: Axes | None = None) -> Axes:
         """Draw the causal graph; with `do`, the twin network, with its shared noise, evidence and cut edges.
@@ -314,14 +349,13 @@ class SCM(Report):
         from ppl_cf.plots.graphs import plot_graph
 
         session = self._session()
-        return plot_graph(
-            reports.twin_graph(session, world_of(do, session.vocabulary), session.question("0", None, given)), ax
-        )
+        world = world_of(session.for_action(do)[1], session.vocabulary)
+        return plot_graph(description.twin_graph(session, world, session.question("0", None, given)), ax)
 
     def _report(self) -> tuple[str, list[Block]]:
         session = self._session()
         name = getattr(self.model, "__name__", type(self.model).__name__)
-        blocks: list[Block] = [reports.site_table(session)]
+        blocks: list[Block] = [description.site_table(session)]
         if session.noise:
             blocks.append(f"noise: {session.noise}")
         if session.structure.draws:

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppl_cf as cf
-from ppl_cf.language.parser import MAX_LENGTH, parse, quote
+from ppl_cf.language.parser import MAX_LENGTH, parse
 from ppl_cf.language.question import ask
 from ppl_cf.language.terms import Constant, Variable, evaluate
+from ppl_cf.language.text import quote
 from ppl_cf.language.vocabulary import Vocabulary
 from ppl_cf.models.crow import crow
 
@@ -61,14 +62,18 @@ def test_any_name_can_be_quoted(name):
     [
         ("Y(X=1", "never closed"),
         ("Y = 1", "Compare with '=='"),
-        ("abs(Y)", "pyro.deterministic"),
+        ("sqrt(Y)", "pyro.deterministic"),
+        ("mean(Y)", "single number"),
+        ("Y[0]", "single number"),
+        ("Y[0](X=1)", "before the index"),
+        ("Y[X]", "whole number"),
         ("(Y > 1) & (X < 1)", "Write 'and'"),
         ("Y(X == 1)", "single '='"),
         ("Y(X=1, X=0)", "twice"),
         ("Y ** 2", "no arithmetic but"),
         ("Y # note", "not part of the language"),
         ("Y.real", "backticks"),
-        ("__import__('os').getcwd()", "no indexing, and no arithmetic but"),
+        ("__import__('os').getcwd()", "no methods, and no arithmetic but"),
         ("blood pressure > 1", "backticks"),
         ("dose == high", "put it in quotes"),
         ("dose == 'hihg'", "Did you mean 'high'"),
@@ -98,7 +103,7 @@ def test_bad_text(text, message):
         ({"target": "W", "given": {"B": None}}, "Leave out"),
         ({"target": "W", "given": {"B": {}}}, "number"),
         ({"target": "W", "given": ["B"]}, "dict or a DataFrame"),
-        ({"target": ["W"]}, "is text"),
+        ({"target": {"W"}}, "is text"),
         ({"target": "W", "method": "nuts"}, "no method"),
         ({"target": "W", "num_samples": 0}, "num_samples"),
         ({"target": "W", "seed": "a"}, "seed"),

@@ -117,7 +117,7 @@ def test_each_draw_is_answered_on_its_own(method):
     [
         ({"Slope": np.ones(5)}, "Did you mean 'slope'"),
         ({"slope": np.ones(5), "scale": np.ones(4)}, "same number"),
-        ({"slope": np.ones((2, 5))}, "flatten"),
+        ({"slope": np.ones((5, 2))}, "axis of chains"),
         ({"slope": np.full(5, np.nan)}, "finite"),
     ],
 )

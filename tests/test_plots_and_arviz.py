@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import pytest
 
 import ppl_cf as cf
-from ppl_cf.language.parser import quote
+from ppl_cf.language.text import quote
 from ppl_cf.models.crow import crow
 from ppl_cf.models.homework import homework
 from ppl_cf.models.mediation import mediation

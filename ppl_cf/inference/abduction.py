@@ -45,11 +45,14 @@ class Abduction:
 
     def draw(self, rows: np.ndarray, rng: np.random.Generator, block: int = 1) -> Units:
         """A unit for each of `rows`, with noise of its own. Each `block` of units is a Latin hypercube."""
-        levels = rows + latin_hypercube(rng, (len(rows),), block)
-        row_starts = self.group.searchsorted(np.arange(len(self.ess) + 1) * self.problem.draw_count)
-        picks = self.weights.cumsum().searchsorted(levels).clip(row_starts[rows], row_starts[rows + 1] - 1)
+        picks = self.picks(rows, latin_hypercube(rng, (len(rows),), block))
         noise = fresh_noise(self.problem, self._random_sites, len(rows), rng, block)
         return self._units(picks, noise, np.ones(len(rows)))
+
+    def picks(self, rows: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """For each of `rows`, the particle at which that row's weights add up to a level in (0, 1)."""
+        row_starts = self.group.searchsorted(np.arange(len(self.ess) + 1) * self.problem.draw_count)
+        return self.weights.cumsum().searchsorted(rows + levels).clip(row_starts[rows], row_starts[rows + 1] - 1)
 
     def listed(self, most: float) -> Units | None:
         """Every unit that some action could tell apart, with its probability. None if there are more than `most`."""

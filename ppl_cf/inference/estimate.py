@@ -73,10 +73,10 @@ class Estimate:
             weights = np.stack([(self.weights * (self.values == value)).sum(axis=1) for value in distinct], axis=1)
             values = np.broadcast_to(distinct.reshape(-1, *(1,) * (weights.ndim - 2)), weights.shape)
         else:
-            values = np.moveaxis(
-                quantiles(self.values, self.weights, (np.arange(_QUANTILE_POINTS) + 0.5) / _QUANTILE_POINTS), 0, 1
-            )
-            weights = np.broadcast_to(1 / _QUANTILE_POINTS, values.shape)
+            # Close together in the tails, as in a t-digest, so that wide intervals keep their ends.
+            edges = np.sin(np.linspace(0, np.pi / 2, _QUANTILE_POINTS + 1)) ** 2
+            values = np.moveaxis(quantiles(self.values, self.weights, (edges[1:] + edges[:-1]) / 2), 0, 1)
+            weights = np.broadcast_to(np.diff(edges).reshape(-1, *(1,) * (values.ndim - 2)), values.shape)
         return replace(self, values=values, weights=weights, joint={}, chains=0)
 
     def equally_weighted(self) -> tuple[dict[str, np.ndarray], int]:
@@ -95,9 +95,11 @@ class Estimate:
 
     def resampled(self, count: int, rng: np.random.Generator) -> "Estimate":
         """With `count` outcomes of equal weight in each group, in random order. The moments stay as they are."""
-        levels = rng.permutation((np.arange(count) + rng.random()) / count)
         below = np.moveaxis(self.weights.cumsum(axis=1), 1, -1)
-        picks = np.array([row.searchsorted(levels * row[-1]) for row in below.reshape(-1, below.shape[-1])])
+        rows = below.reshape(-1, below.shape[-1])
+        # Each part of a plate has an order of its own, or parts with alike lists of outcomes would move together.
+        levels = rng.permuted((np.arange(count) + rng.random((len(rows), 1))) / count, axis=1)
+        picks = np.array([row.searchsorted(own * row[-1]) for row, own in zip(rows, levels, strict=True)])
         picks = np.moveaxis(picks.reshape(*below.shape[:-1], count), -1, 1)
 
         def pick(values: np.ndarray) -> np.ndarray:

@@ -125,6 +125,9 @@ def _distance(particles: Particles, term: Term, wanted: bool) -> np.ndarray:
         case Operation("and" | "or" as word, operands):
             combine = np.add if (word == "and") == wanted else np.minimum
             return reduce(combine, (_distance(particles, operand, wanted) for operand in operands))
+        case Operation("any" | "all" as word, (operand,)):
+            distances = _distance(particles, operand, wanted).reshape(-1, len(particles))
+            return distances.sum(axis=0) if (word == "all") == wanted else distances.min(axis=0)
     holds = np.abs(np.moveaxis(particles.evaluate(term), 0, -1)) > 0
     gap: np.ndarray | float = 1.0
     if isinstance(term, Operation) and term.operator in COMPARISONS:

@@ -18,6 +18,7 @@ class Method(NamedTuple):
 # In the order in which "auto" tries them: exact before sampled, and cheap before thorough.
 METHODS = (
     Method("twin", "exact.twin", is_exact=True, runs_model=False),
+    Method("twin", "exact.twin_by_row", is_exact=True, runs_model=False),
     Method("enumerate", "exact.enumeration", is_exact=True),
     Method("twin", "exact.measurements", is_exact=True),
     Method("importance", "sampling.importance"),

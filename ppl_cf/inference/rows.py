@@ -1,5 +1,6 @@
 """Group the rows of a table of evidence, so that no work is done twice."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,7 +16,11 @@ def distinct_rows(question: Question) -> tuple[Question, np.ndarray]:
     """The question without its repeated rows, and for each row its place there."""
     if question.index is None:
         return question, np.zeros(1, dtype=int)
-    columns = list(question.observed.values())
+    columns = [
+        column
+        for rows in (*question.observed.values(), *question.by_row.values())
+        for column in rows.reshape(len(rows), math.prod(rows.shape[1:])).T
+    ]
     # Measurements seldom repeat, and finding those that do would cost more than answering them.
     if question.rows > _GLANCE and any(len(pd.unique(column[:_GLANCE])) == _GLANCE for column in columns):
         return question.take(slice(None)), np.arange(question.rows)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ppl_cf.language.terms import Variable, World, sets_in_part
+from ppl_cf.language.terms import Policy, Variable, World, needs_mechanism
 from ppl_cf.model.structure import Structure, reach
 
 FACTUAL: World = ()
@@ -16,6 +16,7 @@ class Scope:
     needed: dict[World, set[str]]
     varying: dict[World, set[str]]
     set_in_part: dict[World, set[str]]  # intervened sites that still need their mechanism
+    policies: dict[World, dict[str, Policy]]  # those that bear on what is needed
 
     def worlds_of(self, name: str) -> list[World]:
         """The worlds in which a site's mechanism has to be run."""
@@ -37,20 +38,26 @@ def find_scope(
         asked.setdefault(variable.world, set()).add(variable.name)
 
     needed, varying = {FACTUAL: asked.pop(FACTUAL)}, {FACTUAL: set[str]()}
-    set_in_part = {world: {name for name, term in world if sets_in_part(term)} for world in asked}
+    set_in_part = {world: {name for name, term in world if needs_mechanism(name, term)} for world in asked}
+    policies: dict[World, dict[str, Policy]] = {FACTUAL: {}}
     for world, names in asked.items():
         forced = dict(world).keys() - set_in_part[world]
         seeds = {child for name, _ in world for child in children[name]}
         if cautious:
             names = set(sites)
             seeds |= {name for name, site in sites.items() if site.controls and _can_be_rerun(structure, name)}
-        needed[world] = reach(names, parents.__getitem__, avoid=forced)
+        rules = {name: term for name, term in world if isinstance(term, Policy)}
+        reads = parents | dict.fromkeys(forced, frozenset[str]())
+        reads |= {name: reads[name].union(rule.reads) for name, rule in rules.items()}
+        ancestors = reach(names, reads.__getitem__)
+        needed[world] = ancestors - forced
+        policies[world] = {name: rule for name, rule in rules.items() if name in ancestors}
         reached = needed[world] & reach(seeds, children.__getitem__, avoid=forced)
         varying[world] = {name for name in reached if sites[name].kind != "factor" and _can_be_rerun(structure, name)}
         # The rest is replayed from the factual world, which also shows the noise of what was observed.
         needed[FACTUAL] |= {name for name in needed[world] if name not in varying[world] or name in fixed}
     needed[FACTUAL] = varying[FACTUAL] = set(sites) if cautious else reach(needed[FACTUAL], parents.__getitem__)
-    return Scope(needed, varying, set_in_part)
+    return Scope(needed, varying, set_in_part, policies)
 
 
 def _can_be_rerun(structure: Structure, name: str) -> bool:

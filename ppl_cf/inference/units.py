@@ -10,9 +10,9 @@ from scipy.special import ndtri
 from ppl_cf.inference.evidence import check_particles
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.steps import predict
+from ppl_cf.language.shapes import fit_shape
 from ppl_cf.language.terms import Term, World
 from ppl_cf.model.program import Arrays
 

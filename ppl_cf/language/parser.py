@@ -1,14 +1,16 @@
 """Query text to terms. The text is parsed as Python and never evaluated."""
 
 import ast
-import keyword
 import math
 import re
 from itertools import pairwise
 
+import numpy as np
+
 from ppl_cf.errors import QueryError
 from ppl_cf.language.recoding import as_quantity
-from ppl_cf.language.terms import Constant, Operation, Term, Variable
+from ppl_cf.language.shapes import fit_shape, shape_of
+from ppl_cf.language.terms import REDUCTIONS, Constant, Index, Operation, Term, Variable, constant
 from ppl_cf.language.vocabulary import Vocabulary
 
 MAX_LENGTH = 100_000
@@ -17,17 +19,14 @@ MAX_DEPTH = 40
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _STRING_OR_BACKTICKS = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|`((?:[^`]|``)*+)`|(#)|\s""")
 _LONE_EQUALS = re.compile(r"^(?:[=<>!]=|[^()=]|\([^()]*+\))*+=")
-_FUNCTIONS = {"abs", "sum", "mean", "min", "max", "log", "exp", "sqrt", "round", "any", "all"}
-_AS_A_SITE = "Compute it in the model, as in pyro.deterministic('total', y.sum()), and ask about that site."
+_FUNCTIONS = (*REDUCTIONS, "abs", "log", "exp")
+_OF_SEVERAL = {"min": "minimum", "max": "maximum"}
+_AS_A_SITE = "Compute it in the model, as in pyro.deterministic('root', y.sqrt()), and ask about that site."
 _GRAMMAR = (
     "A query holds names, worlds such as Y(X=1), numbers, quoted states, comparisons such as Y == 1, "
-    "and, or, not, and + - * /. Put a name that is no identifier in `backticks`."
+    f"and, or, not, + - * /, elements such as y[3], and {', '.join(_FUNCTIONS)}. "
+    "Put a name that is no identifier in `backticks`."
 )
-
-
-def quote(name: str) -> str:
-    """A name as it is written in a query."""
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name.replace('`', '``')}`"
 
 
 def parse(text: str, vocabulary: Vocabulary) -> Term:
@@ -61,7 +60,9 @@ class _Parser:
             raise self.error(getattr(error, "msg", str(error)), remedy) from None
         except (RecursionError, MemoryError):
             raise self.too_deep() from None
-        return self.term(tree.body, depth=0)
+        term = self.term(tree.body, depth=0)
+        shape_of(term, self.vocabulary.shapes)
+        return term
 
     def too_deep(self) -> QueryError:
         return self.error(f"it nests more than {MAX_DEPTH} levels deep", "Split it into simpler queries.")
@@ -91,10 +92,23 @@ class _Parser:
                 return self.constant(literal, value_of)
             case ast.Call(ast.Name(identifier), [], settings) if settings:
                 return self.in_world(self.name(identifier), settings, depth)
-            case ast.Call(ast.Name(identifier)) if identifier in _FUNCTIONS and identifier not in self.vocabulary.names:
-                raise self.error(f"there is no function {identifier}", _AS_A_SITE)
-            case ast.Subscript() | ast.Call(ast.Attribute()) | ast.BinOp(_, ast.Pow() | ast.Mod() | ast.FloorDiv()):
-                raise self.error("there is no indexing, and no arithmetic but + - * /", _AS_A_SITE)
+            case ast.Call(ast.Name(function), [operand], []) if function in _FUNCTIONS:
+                return Operation(function, (self.term(operand, depth),))
+            case ast.Call(ast.Name(function), [_, _, *_] as operands, []) if function in _OF_SEVERAL:
+                return Operation(_OF_SEVERAL[function], tuple(self.term(operand, depth) for operand in operands))
+            case ast.Call(ast.Name(function), [_, *_]) if function in _FUNCTIONS:
+                raise self.error(f"{function} takes one argument", f"Write it like {function}(y[:10]).")
+            case ast.Call(ast.Name(function), [_, *_]) if (
+                self.backticked.get(function, function) not in self.vocabulary.names
+            ):
+                raise self.error(f"there is no function {function}, only {', '.join(_FUNCTIONS)}", _AS_A_SITE)
+            case ast.Subscript(operand, key):
+                axes = key.elts if isinstance(key, ast.Tuple) else [key]
+                return Operation(Index(tuple(map(self.axis, axes))), (self.term(operand, depth),))
+            case ast.Call(ast.Subscript()):
+                raise self.error("the world comes before the index", "Write it like y(x=0)[3].")
+            case ast.Call(ast.Attribute()) | ast.BinOp(_, ast.Pow() | ast.Mod() | ast.FloorDiv()):
+                raise self.error("there are no methods, and no arithmetic but + - * /", _AS_A_SITE)
             case ast.BinOp(_, ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(ast.Invert()):
                 raise self.error("& | and ~ are not part of the language", "Write 'and', 'or' and 'not'.")
             case ast.Compare(_, [ast.In() | ast.NotIn()]):
@@ -125,8 +139,8 @@ class _Parser:
         raise self.error("it uses something that is not part of the language")
 
     def constant(self, literal: float | str, value_of: str | None) -> Constant:
-        if value_of is not None and (constant := self.vocabulary.literal(value_of, literal)):
-            return constant
+        if value_of is not None and (state := self.vocabulary.literal(value_of, literal)):
+            return state
         if isinstance(literal, str):
             raise self.error(f"the state {literal!r} belongs to no variable", "Write it like X == 'high'.")
         if abs(literal) > 1e300 or math.isnan(literal):
@@ -141,8 +155,44 @@ class _Parser:
             cause = self.name(setting.arg)
             if cause in world:
                 raise self.error(f"{cause!r} is set twice in one world", "Keep one of the two values.")
-            world[cause] = self.term(setting.value, depth, value_of=cause)
+            if isinstance(setting.value, ast.List):
+                world[cause] = constant(self.vocabulary.numbers(cause, self.elements(setting.value, cause)))
+                shape = np.shape(world[cause].value)  # type: ignore[union-attr]
+            else:
+                world[cause] = self.term(setting.value, depth, value_of=cause)
+                shape = shape_of(world[cause], self.vocabulary.shapes)
+            if shape:
+                fit_shape(np.empty((1, *shape)), cause, self.vocabulary.shapes.get(cause, ()), 1)
         return Variable(name, tuple(sorted(world.items())))
+
+    def elements(self, node: ast.expr, name: str) -> list | float | str:
+        """A list of values for a site, with `nan` for the elements to leave alone."""
+        match node:
+            case ast.List(elements):
+                return [self.elements(element, name) for element in elements]
+            case ast.Name("nan"):
+                return math.nan
+            case ast.Constant(int() | float() | str() as literal):
+                return literal
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+                return -number
+        raise self.error("a list holds only numbers, states and nan", f"Write it like {name}=[nan, 1, nan].")
+
+    def axis(self, node: ast.expr) -> int | tuple[int | None, ...]:
+        if not isinstance(node, ast.Slice):
+            return self.position(node)
+        bounds = tuple(None if bound is None else self.position(bound) for bound in (node.lower, node.upper, node.step))
+        if bounds[2] == 0:
+            raise self.error("a slice has the step 0", "Write it like y[::2].")
+        return bounds
+
+    def position(self, node: ast.expr) -> int:
+        match node:
+            case ast.Constant(number) if type(number) is int and number < 2**63:
+                return number
+            case ast.UnaryOp(ast.USub(), ast.Constant() as operand):
+                return -self.position(operand)
+        raise self.error("an index is a whole number or a slice", "Write it like y[3], y[70:] or y[:, 0].")
 
     def comparison(self, operator: ast.cmpop, left: ast.expr, right: ast.expr, depth: int) -> Term:
         operands = (self.term(left, depth, self.subject(right)), self.term(right, depth, self.subject(left)))
@@ -150,8 +200,10 @@ class _Parser:
 
     def subject(self, node: ast.expr) -> str | None:
         match node:
-            case ast.Name(identifier) | ast.Call(ast.Name(identifier)):
+            case ast.Name(identifier) | ast.Call(ast.Name(identifier), []):
                 return self.name(identifier)
+            case ast.Subscript(operand):
+                return self.subject(operand)
         return None
 
     def sum(self, node: ast.expr, depth: int) -> Term:

@@ -37,11 +37,13 @@ def as_quantity(term: Term, vocabulary: Vocabulary) -> Term:
 
 
 def _with_world(variable: Variable, vocabulary: Vocabulary) -> Variable:
-    world = (
-        (name, _position(name, value, vocabulary) if name in vocabulary.spelt else as_quantity(value, vocabulary))
-        for name, value in variable.world
-    )
+    world = ((name, as_position(name, value, vocabulary)) for name, value in variable.world)
     return replace(variable, world=tuple(world))
+
+
+def as_position(name: str, term: Term, vocabulary: Vocabulary) -> Term:
+    """A term as parsed, as a value to set a site to."""
+    return _position(name, term, vocabulary) if name in vocabulary.spelt else as_quantity(term, vocabulary)
 
 
 def _position(name: str, term: Term, vocabulary: Vocabulary) -> Term:

@@ -16,7 +16,8 @@ from ppl_cf.data.frames import as_series, name_key
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
 from ppl_cf.language.equality import same
 from ppl_cf.language.states import SpeltStates
-from ppl_cf.language.terms import Constant, Recode, Term, subject
+from ppl_cf.language.terms import Constant, Recode, Term, constant, subject, without_indices
+from ppl_cf.language.text import show
 
 _NUMERAL = re.compile(r"-?\d+(\.\d*)?")
 _TRUTH_WORDS = {True: ("true", "yes"), False: ("false", "no")}
@@ -25,7 +26,13 @@ _TRUTH_WORDS = {True: ("true", "yes"), False: ("false", "no")}
 class Vocabulary:
     """Variable names, and for some variables the names of the values 0, 1, 2 and so on."""
 
-    def __init__(self, names: Iterable[str], states: Mapping[str, Sequence[str]] | None = None) -> None:
+    def __init__(
+        self,
+        names: Iterable[str],
+        states: Mapping[str, Sequence[str]] | None = None,
+        shapes: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> None:
+        self.shapes = shapes or {}  # only a model has them; without, every variable is a single number
         self.names = dict.fromkeys(names)
         self.states = {name: list(labels) for name, labels in (states or {}).items()}
         self.spelt = {name: labels for name, labels in (states or {}).items() if isinstance(labels, SpeltStates)}
@@ -62,8 +69,16 @@ class Vocabulary:
         labels = self.states.get(name, ())
         return labels[int(value)] if 0 <= value < len(labels) else int(value)
 
+    def show(self, name: str, numbers: np.ndarray) -> str:
+        """A site's value as text, for a title."""
+        if numbers.ndim:
+            return show(constant(numbers))
+        label = self.label(name, float(numbers))
+        return f"{label:.6g}" if isinstance(label, float) else repr(label)
+
     def target_label(self, target: Term, value: float) -> Any:
         """How to show a value of a query's target."""
+        target = without_indices(target)
         variable = subject(target)
         if variable is None:
             return self.label("", value)
@@ -74,7 +89,7 @@ class Vocabulary:
 
     def gives_positions(self, target: Term) -> bool:
         """Whether a target's values are only the positions of named states."""
-        name = variable.name if (variable := subject(target)) else ""
+        name = variable.name if (variable := subject(without_indices(target))) else ""
         return name in self.states and not (name in self.spelt and self.spelt[name].are_quantities)
 
     def quantities(self, name: str, values: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from pyro import get_param_store
 from pyro.poutine import substitute
 from torch.func import debug_unwrap
 
+from ppl_cf.deadline import check_time
 from ppl_cf.errors import Error, ModelError
 
 Tensors = dict[Any, torch.Tensor]
@@ -29,6 +30,7 @@ class Program:
     params: Arrays = field(default_factory=dict)  # used in place of the parameter store's
 
     def __call__(self) -> None:
+        check_time()
         params = {name: torch.tensor(values) for name, values in self.params.items()}
         (substitute(self.model, data=params) if params else self.model)(*self.args, **self.kwargs)
 

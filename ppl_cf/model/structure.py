@@ -249,7 +249,7 @@ def _shaped(draws: np.ndarray, site: Site) -> np.ndarray:
         raise ModelError(
             f"posterior_samples[{site.name!r}] must be finite, with one axis of draws and then the site's shape "
             f"{site.shape}; "
-            f"its shape is {draws.shape}. If the chains have an axis of their own, flatten it."
+            f"its shape is {draws.shape}. An axis of chains may come first, in every site's draws."
         )
     return draws.reshape(len(draws), *site.shape)
 

@@ -1,41 +1,38 @@
 """Exact against approximate."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
-from ppl_cf.plots.answers import distributions
+from ppl_cf.plots.answers import Distribution, distributions
 from ppl_cf.plots.style import GREY, PALETTE, panels, plain
 
-if TYPE_CHECKING:
-    from ppl_cf.results.comparison import Comparison
 
-
-def plot_comparison(comparison: Comparison, ax: Sequence[Axes] | None) -> Any:
+def plot_comparison(
+    table: pd.DataFrame,
+    shown: Mapping[str, Distribution] | pd.Series,
+    spread: float | None,
+    target: str,
+    title: str,
+    ax: Sequence[Axes] | None,
+) -> Any:
+    """`shown` holds each method's distribution, or only its mean. `spread` is the target's, if that is known."""
     left, right = grid = panels(ax, 2, (5.0, 3.8))
-    reference, table = comparison.reference, comparison.table
     sampled = table[table["num_samples"].notna() & table["estimate"].notna()]
     colours = dict(zip(sampled["method"].unique(), PALETTE, strict=False))
-    largest = {
-        trial.method: trial.answer
-        for trial in sorted(comparison.trials, key=lambda trial: trial.num_samples or 0)
-        if trial.method in colours and trial.answer is not None and not np.isnan(trial.mean)
-    }
-    answers = ({"exact": reference} if reference.is_exact else {}) | largest
-    shades = [colours.get(label, "#444444") for label in answers]
-    if reference.has_distribution:
-        distributions(left, answers, shades)
-        left.set_xlabel(plain(reference.question.target_text, 45))
+    shades = [colours.get(label, "#444444") for label, _ in shown.items()]
+    if isinstance(shown, pd.Series):
+        left.bar(shown.index, shown, color=shades)
+        left.set_ylabel(plain(f"mean of {target}", 35))
     else:
-        left.bar(list(answers), [answer.mean for answer in answers.values()], color=shades)
-        left.set_ylabel(plain(f"mean of {reference.question.target_text}", 35))
-    left.set_title(plain(reference.question.text, 45))
+        distributions(left, shown, shades)
+        left.set_xlabel(plain(target, 45))
+    left.set_title(plain(title, 45))
 
-    measure = "error" if reference.is_exact else "disagreement"
+    measure = "error" if "error" in table else "disagreement"
     for (method, colour), marker in zip(colours.items(), "os^Dv", strict=False):
         rows = sampled[sampled["method"] == method].sort_values("num_samples")
         draws, errors = (
@@ -48,11 +45,8 @@ def plot_comparison(comparison: Comparison, ax: Sequence[Axes] | None) -> Any:
             right.plot(draws[failed], errors[failed], "x", color="black", markersize=11)
     if (sampled["problem"] != "").any():
         right.plot([], [], "x", color="black", label="failed its diagnostics")
-    spread = (
-        reference.std
-        if reference.has_distribution
-        else float((sampled["mcse"] * sampled["num_samples"] ** 0.5).median())
-    )
+    if spread is None:
+        spread = float((sampled["mcse"] * sampled["num_samples"] ** 0.5).median())
     if len(sampled) and spread > 0:
         ends = np.array([sampled["num_samples"].min() / 1.5, sampled["num_samples"].max() * 1.5])
         right.loglog(

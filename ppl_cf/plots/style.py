@@ -40,3 +40,11 @@ def panels(ax: Sequence[Axes] | None, count: int, size: tuple[float, float]) -> 
 def plain(text: object, width: int = 60) -> str:
     """A user's text, wrapped, and escaped so that matplotlib does not read it as mathematics."""
     return textwrap.fill(str(text), width, max_lines=3, placeholder=" ...").replace("$", r"\$")
+
+
+def legend_above(ax: Axes) -> None:
+    """A legend in room of its own, if anything has a label."""
+    if labels := ax.get_legend_handles_labels()[1]:
+        columns = 4 if sum(len(label) + 6 for label in labels) < 17 * ax.bbox.width / ax.figure.dpi else 2
+        ax.set_ylim(top=ax.get_ylim()[1] + 0.2 * np.ptp(ax.get_ylim()))
+        ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=columns, columnspacing=1)

@@ -4,49 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_cf.errors import ConvergenceError, Error, QueryError, UndeterminedError, check_prob
-from ppl_cf.inference.convergence import ess, pareto_k, rhat
-from ppl_cf.inference.estimate import Estimate, quantiles, spread_and_error
-from ppl_cf.inference.methods import EXACT
-from ppl_cf.language.equality import merge_same
+from ppl_cf.errors import Error
+from ppl_cf.inference.estimate import Estimate
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import is_event
+from ppl_cf.results import figures
 from ppl_cf.results.export import answer_to_arviz
 from ppl_cf.results.report import Block, Report
+from ppl_cf.results.summary import Background, Of, Result, Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_VALUES = 1000
-_WORST = {"ess": np.fmin, "num_samples": np.fmax, "r_hat": np.fmax, "pareto_k": np.fmax}
+_MOST_LISTED = 12  # values whose probabilities fit on a line
 
 
-@dataclass(frozen=True)
-class Background:
-    """What an answer needs to know of the model that gave it."""
+class FollowUps(NamedTuple):
+    """Questions that are asked only if a figure or an export needs them."""
 
-    label: Callable[[float], Any]  # how to show a value of the target
-    gives_positions: bool  # whether its values only number some named states
-    quantities: Callable[[str, np.ndarray], np.ndarray]  # what the values of a site count as
-    domain: Sequence[float]  # values to list even if they have no chance
-    parameters: dict[str, np.ndarray]  # the posterior draws
-    chains: int
-    factual: Callable[[], Answer]  # the same question without the action
-    joint: Callable[[], Estimate]  # the same question, with draws of its variables
+    factual: Callable[[], Answer]  # the same without the action
+    joint: Callable[[], Estimate]  # the same, with draws of its variables
 
 
-class Answer(Report):
+class Answer(Summary, Report):
     """The distribution of a query's target, given the evidence.
 
     Numbers are floats; arrays for a vector site; and Series by row when the evidence was a DataFrame. With
-    `posterior_samples`, `std` and `interval` describe how the answer varies over the posterior draws.
+    `posterior_samples`, `std` and, by default, `interval` describe how the mean varies over the posterior draws.
 
     Attributes
     ----------
@@ -64,186 +53,11 @@ class Answer(Report):
     """
 
     def __init__(
-        self,
-        question: Question,
-        estimate: Estimate,
-        row_of: np.ndarray,
-        background: Background,
-        refusal: str | None = None,
+        self, question: Question, result: Result, background: Background, follow_ups: FollowUps, notes: Sequence[str]
     ) -> None:
-        self.question, self.estimate, self.background = question, estimate, background
-        self.method, self.assumptions = estimate.method, [*estimate.assumptions, *question.assumptions]
-        self._row_of, self._refusal = row_of, refusal
-        self._draw_count = len(next(iter(background.parameters.values()), [None]))
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether no noise was sampled."""
-        return self.method in EXACT
-
-    @property
-    def has_distribution(self) -> bool:
-        """False if the model determines the mean alone."""
-        return self._refusal is None
-
-    def _by_draw(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(len(array) // self._draw_count, self._draw_count, *array.shape[1:])
-
-    @cached_property
-    def _over_draws(self) -> np.ndarray:
-        """The answer by row and posterior draw, without the spread that sampling the noise adds."""
-        means = self._by_draw(self.estimate.mean)
-        if self.is_exact:
-            return means
-        spread, _ = spread_and_error(means, self._by_draw(self.estimate.mcse))
-        centre, total = means.mean(axis=1, keepdims=True), means.var(axis=1)
-        return centre + (means - centre) * np.sqrt(spread / np.where(total > 0, total, 1))[:, None]
-
-    def _present(self, by_row: np.ndarray) -> Any:
-        index = self.question.index
-        if index is None:
-            return float(by_row[0]) if by_row.ndim == 1 else by_row[0].copy()
-        if by_row.ndim == 1:
-            return pd.Series(by_row[self._row_of], index=index, name=self.question.target_text)
-        return pd.DataFrame(by_row.reshape(len(by_row), -1)[self._row_of], index=index)
-
-    def _distribution(self) -> Estimate:
-        if self._refusal:
-            raise UndeterminedError(f"Only the mean of {self.question.target_text} is determined. {self._refusal}")
-        return self.estimate
-
-    @cached_property
-    def _why_no_mean(self) -> str | None:
-        estimate = self.estimate
-        if self.is_exact or self._refusal or estimate.values.ndim > 2 or estimate.values.shape[1] < 1000:
-            return None
-        values, weights = estimate.values[0], estimate.weights[0]
-        drawn = np.flatnonzero(np.random.default_rng(0).poisson(weights * len(weights)))
-        if len(drawn) < 1000 or (shape := pareto_k(np.abs(values[drawn] - np.median(values[drawn])))) < 0.75:
-            return None
-        return (
-            f"{self.question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its "
-            "mean. Use .interval(), or ask for the probability of an event."
-        )
-
-    @property
-    def mean(self) -> Any:
-        """The target's expected value; for an event, its probability."""
-        if self._why_no_mean:
-            raise ConvergenceError(self._why_no_mean)
-        return self._present(self._by_draw(self.estimate.mean).mean(axis=1))
-
-    @property
-    def std(self) -> Any:
-        """The target's standard deviation."""
-        if self.background.parameters:
-            return self._present(self._over_draws.std(axis=1))
-        return self._present(np.sqrt(self._distribution().variance))
-
-    @property
-    def mcse(self) -> Any:
-        """The Monte Carlo standard error of `mean`: 0 when exact. It includes that of the posterior draws."""
-        if self._draw_count == 1:
-            return self._present(self.estimate.mcse)
-        means, errors = self._by_draw(self.estimate.mean), self._by_draw(self.estimate.mcse)
-        # The spread over draws already holds the error of each; the second term covers too few draws to show it.
-        between = means.var(axis=1, ddof=1) / ess(self._by_chain())
-        return self._present(np.sqrt(np.maximum(between, (errors**2).mean(axis=1) / self._draw_count)))
-
-    def _by_chain(self) -> np.ndarray:
-        by_draw = np.moveaxis(self._by_draw(self.estimate.mean), 1, 0)
-        return by_draw.reshape(self.background.chains, -1, *by_draw.shape[1:])
-
-    @property
-    def draws(self) -> np.ndarray:
-        """The answer under each posterior draw, with the draws along the first axis."""
-        if not self.background.parameters:
-            raise QueryError("This model has no posterior_samples. For draws of the target, use .to_arviz().")
-        by_draw = np.moveaxis(self._over_draws, 1, 0)
-        return by_draw[:, 0].copy() if self.question.index is None else by_draw[:, self._row_of]
-
-    def interval(self, prob: float = 0.9) -> tuple[Any, Any]:
-        """The central interval that holds `prob` of the distribution, as (lower, upper)."""
-        check_prob(prob)
-        levels = [(1 - prob) / 2, (1 + prob) / 2]
-        if self.background.parameters:
-            lower, upper = np.quantile(self._over_draws, levels, axis=1)
-        else:
-            lower, upper = quantiles(self._distribution().values, self.estimate.weights, levels)
-        return self._present(lower), self._present(upper)
-
-    @cached_property
-    def _support(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The target's values, and where each outcome stands among them. None if it is continuous."""
-        values = self._distribution().values
-        values = values[:1] if values.strides[0] == 0 else values
-        occurs = (
-            (self.estimate.weights > 0).any(axis=0, keepdims=True) if len(values) == 1 else self.estimate.weights > 0
-        )
-        occurring = values[np.broadcast_to(occurs, values.shape)]
-        distinct = np.unique(np.concatenate([occurring, self.background.domain]))
-        whole = (distinct == distinct.round()).all()
-        if not whole and len(distinct) > (_MOST_VALUES if self.is_exact else max(occurring.size // 20, 2)):
-            return None
-        if not whole:  # 0.1 + 0.2 and 0.3 are one value
-            distinct = merge_same(distinct)
-        return distinct, ((distinct[1:] + distinct[:-1]) / 2).searchsorted(values)
-
-    @property
-    def is_discrete(self) -> bool:
-        """Whether `probs` exists."""
-        return self.has_distribution and self._support is not None
-
-    @property
-    def probs(self) -> Any:
-        """The probability of each value: a Series, or a DataFrame with a row for each row of evidence or element."""
-        if self._support is None:
-            raise QueryError(
-                f"{self.question.target_text} is continuous. Use .interval(), or ask for an event such as 'Y > 0'."
-            )
-        distinct, places = self._support
-        weights = np.broadcast_to(self.estimate.weights, self.estimate.values.shape)
-        groups, elements = len(weights), math.prod(weights.shape[2:])
-        lines = (np.arange(groups) // self._draw_count * elements)[:, None, None] + np.arange(elements)
-        cells = lines * len(distinct) + places.reshape(len(places), -1, elements)
-        size = groups // self._draw_count * elements * len(distinct)
-        table = (
-            np.bincount(cells.ravel(), weights.ravel(), minlength=size).reshape(-1, len(distinct)) / self._draw_count
-        )
-        if sorted(self.background.domain) == distinct.tolist():  # states stay in the order of their list
-            table, distinct = table[:, distinct.searchsorted(self.background.domain)], np.array(self.background.domain)
-        labels = pd.Index(
-            [self.background.label(float(f"{value:.15g}")) for value in distinct], name=self.question.target_text
-        )
-        if self.question.index is not None and elements == 1:
-            return pd.DataFrame(table[self._row_of], index=self.question.index, columns=labels)
-        if self.question.index is not None:
-            raise QueryError("A vector target has no table of probabilities by row. Ask for an event, and use .mean.")
-        return (
-            pd.Series(table[0], index=labels, name="probability")
-            if weights.ndim == 2
-            else pd.DataFrame(table, columns=labels)
-        )
-
-    @cached_property
-    def diagnostics(self) -> dict[str, Any]:
-        """What the method reports, such as `ess`, `pareto_k`, `r_hat` and `elbo`. With several rows, the worst."""
-        per_group = self.estimate.per_group
-        found: dict[str, Any] = {
-            key: float(worst.reduce(per_group[key])) for key, worst in _WORST.items() if key in per_group
-        }
-        found = {
-            key: int(value) if key == "num_samples" else value for key, value in found.items() if not math.isnan(value)
-        }
-        if "log_evidence" in per_group and not self.background.parameters:
-            found["log_evidence"] = self._present(per_group["log_evidence"])
-            found["evidence_probability"] = self._present(np.exp(per_group["log_evidence"].clip(max=700)))
-        if self._draw_count > 1 and self.question.rows:
-            found["posterior_draws"] = self._draw_count
-            found["ess"] = float(ess(self._by_chain()).min())
-            if self.background.chains > 1:
-                found["r_hat"] = max(found.get("r_hat", 0.0), float(rhat(self._by_chain()).max()))
-        return found | self.estimate.details
+        super().__init__(question, result, background)
+        self.assumptions = [*result.estimate.assumptions, *question.assumptions, *notes]
+        self._follow_ups = follow_ups
 
     def to_arviz(self) -> Any:
         """Draws of the target and of its factual counterpart, for `az.summary` and ArviZ's plots.
@@ -257,7 +71,7 @@ class Answer(Report):
         estimate = self._distribution()
         if self.question.index is None and not estimate.joint:
             try:
-                estimate = background.joint()
+                estimate = self._follow_ups.joint()
             except Error:  # the exact answer stands, even where no sampler can follow it
                 estimate = self.estimate
         draws, chains = estimate.equally_weighted()
@@ -270,23 +84,17 @@ class Answer(Report):
             background.quantities,
         )
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the target's distribution; with `posterior_samples`, the answer's; with many rows, each row's."""
-        from ppl_cf.plots.answers import plot_answer
+    def plot(self, ax: Axes | None = None, of: Of = None) -> Axes:
+        """Draw the target's distribution; a vector as a path; a table by row. `of` is as for `interval`."""
+        return figures.plot_answer(self, self._spread_of(of), ax)
 
-        return plot_answer(self, ax)
-
-    def plot_against_factual(self, ax: Axes | None = None) -> Axes:
+    def plot_against_factual(self, ax: Axes | None = None, of: Of = None) -> Axes:
         """Draw the target beside what it is without the action, given the same evidence."""
-        from ppl_cf.plots.answers import plot_against_factual
-
-        return plot_against_factual(self, self.background.factual(), ax)
+        return figures.plot_against_factual(self, self._follow_ups.factual(), self._spread_of(of), ax)
 
     def plot_diagnostics(self, kind: str | None = None, ax: Axes | None = None) -> Any:
         """Draw "trace", "rank", "weights" or "elbo". With no kind, draw all that apply and return their Axes."""
-        from ppl_cf.plots.diagnostics import plot_diagnostics
-
-        return plot_diagnostics(self, kind, ax)
+        return figures.plot_diagnostics(self, kind, ax)
 
     def _report(self) -> tuple[str, list[Block]]:
         blocks: list[Block] = []
@@ -300,7 +108,7 @@ class Answer(Report):
         else:
             columns = {"mean": self.mean} | ({"mcse": self.mcse} if np.any(self.mcse) else {})
             if self.has_distribution and not is_event(self.question.target):
-                columns["std"] = self.std
+                columns["std of the mean" if self.background.parameters else "std"] = self.std
             index = self.question.index if isinstance(self.mean, pd.Series) else None
             blocks.append(pd.DataFrame({name: np.ravel(column) for name, column in columns.items()}, index=index))
         if self.estimate.mean.ndim == 1 and self.question.index is None:
@@ -318,12 +126,9 @@ class Answer(Report):
     def _spread(self) -> list[Block]:
         if not self.has_distribution and not self.background.parameters:
             return ["only the mean is determined"]
-        if self.background.parameters or not self.is_discrete or len(self.probs) > 12:
+        if self.background.parameters or not self.is_discrete or len(self.probs) > _MOST_LISTED:
             lower, upper = self.interval()
-            return [
-                f"std {self.std:.3g}, 90% {'credible ' * bool(self.background.parameters)}interval [{lower:.4g}, "
-                f"{upper:.4g}]"
-            ]
+            return [f"std {self.std:.3g}, {figures.INTERVALS[self._spread_of(None)]} [{lower:.4g}, {upper:.4g}]"]
         if is_event(self.question.target) or (len(self.probs) == 1 and not isinstance(self.probs.index[0], str)):
             return []
         digits, probs = 5 if self.is_exact else 3, self.probs

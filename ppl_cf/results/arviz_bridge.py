@@ -24,12 +24,14 @@ def to_arviz(
         warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.x on import
         import arviz
 
-    datasets = {}
+    datasets, axes = {}, {"chain", "draw", *(axis for named in (dims or {}).values() for axis in named)}
     for group, arrays in groups.items():
         leading = [] if group in _WITHOUT_DRAWS else ["chain", "draw"]
         variables = {}
         for name, array in arrays.items():
             label = name.replace("/", "\N{DIVISION SLASH}")  # a DataTree reads a slash as a path
+            while label in axes:  # xarray would take it for that axis's labels
+                label += "_"
             unnamed = [f"{label}_dim_{axis}" for axis in range(np.ndim(array) - len(leading))]
             named = (dims or {}).get(name, [])
             variables[label] = ([*leading, *named, *unnamed[len(named) :]], array)

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ppl_cf.errors import ConvergenceError, ModelError, QueryError, TooLargeError
 from ppl_cf.inference.estimate import quantiles
+from ppl_cf.inference.methods import EXACT
+from ppl_cf.inference.task import Request
+from ppl_cf.language.question import Question
+from ppl_cf.language.shapes import shape_of
+from ppl_cf.progress import progress
 from ppl_cf.results.answer import Answer
+from ppl_cf.results.answering import answer as answer_to
+from ppl_cf.results.figures import distribution_of
 from ppl_cf.results.report import Block, Report
+from ppl_cf.session import Session
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -81,7 +94,18 @@ class Comparison(Report):
         """Draw the distributions side by side, and error against draws, on two Axes."""
         from ppl_cf.plots.comparisons import plot_comparison
 
-        return plot_comparison(self, ax)
+        reference = self.reference
+        by_size = sorted(
+            (trial for trial in self.trials if trial.num_samples), key=lambda trial: trial.num_samples or 0
+        )
+        answers = {"exact": reference} if reference.is_exact else {}
+        answers |= {trial.method: trial.answer for trial in by_size if trial.answer and not np.isnan(trial.mean)}
+        if reference.has_distribution:
+            shown = {label: distribution_of(each) for label, each in answers.items()}
+        else:
+            shown = pd.Series({label: each.mean for label, each in answers.items()})
+        spread = reference.std if reference.has_distribution else None
+        return plot_comparison(self.table, shown, spread, reference.question.target_text, reference.question.text, ax)
 
     def _report(self) -> tuple[str, list[Block]]:
         shown = self.table.drop(columns="problem").set_index("method").astype({"num_samples": object})
@@ -106,3 +130,41 @@ def _total_variation(answer: Answer, reference: Answer) -> float:
     edges = quantiles(*pooled[1], np.arange(1, _BINS) / _BINS)[:, 0]
     first, second = (np.bincount(edges.searchsorted(values[0]), weights[0], _BINS) for values, weights in pooled)
     return float(np.abs(first - second).sum() / 2)
+
+
+def compare(
+    session: Session, question: Question, requests: Sequence[Request], only_those_that_apply: bool, progress_bar: bool
+) -> Comparison:
+    """Run each request once; an exact method only once in all."""
+    if question.index is not None or shape_of(question.target, session.vocabulary.shapes):
+        raise QueryError("compare takes a single number as its target, and one row of evidence. Compare one at a time.")
+    if not requests:
+        raise QueryError("There is nothing to compare. Give at least one method and one number of samples.")
+    # Not timed: this finds the reference, and leaves the model read, so that no method pays for that.
+    exact = None
+    with suppress(ModelError, TooLargeError):
+        exact = answer_to(session, question, replace(requests[0], method="twin"))
+
+    trials = []
+    distinct = {
+        (request.method, None if request.method in EXACT else request.num_samples): request for request in requests
+    }
+    bar = progress(len(distinct), "comparing", progress_bar)
+    for at, ((method, count), request) in enumerate(distinct.items()):
+        start, answer = time.perf_counter(), None
+        try:
+            answer = answer_to(session, question, replace(request, keep_failures=True, seed=request.seed + 7919 * at))
+            problem = next(iter(answer.estimate.failures.values()), "")
+        except (ModelError, TooLargeError) as error:
+            problem = str(error)
+        redundant = method in EXACT and (answer is None or answer.method != method)
+        if not (only_those_that_apply and redundant):
+            trials.append(Trial(method, count, answer, time.perf_counter() - start, problem))
+        bar.update()
+    bar.close()
+
+    trusted = [trial.answer for trial in trials if trial.answer is not None and not trial.problem]
+    if exact is None and not trusted:
+        failure = ModelError if all(trial.answer is None for trial in trials) else ConvergenceError
+        raise failure(f"No method gave an answer to compare with. The last said: {trials[-1].problem}")
+    return Comparison(trials, exact or min(trusted, key=lambda answer: answer.mcse))

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from ppl_cf.errors import ModelError, QueryError, TooLargeError
+from ppl_cf.inference.exact.settings import log2_settings, unlisted_noise
+from ppl_cf.inference.problem import pose
+from ppl_cf.inference.task import Request
+from ppl_cf.language.question import Question, show
+from ppl_cf.language.terms import Constant, Variable
 from ppl_cf.results.answer import Answer, with_error
+from ppl_cf.results.answering import answer as answer_to
+from ppl_cf.results.description import causes_in_order
+from ppl_cf.results.figures import distribution_of
 from ppl_cf.results.report import Block, Report
+from ppl_cf.session import Session
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from matplotlib.axes import Axes
 
+MAX_NOISES = 12
+_MAX_LOG2_UNITS = 12
 _NO_SCALAR_NOISE = "There is no scalar noise to list. To see a vector site given the evidence, query it by name."
 
 
@@ -68,7 +82,10 @@ class Explanation(Report):
         """Draw each noise's prior against its posterior, on one Axes each."""
         from ppl_cf.plots.answers import plot_noises
 
-        return plot_noises(self.noises, ax)
+        if not self.noises:
+            raise QueryError("This question has no scalar noise to draw.")
+        pairs = {name: [distribution_of(each, of="unit") for each in pair] for name, pair in self.noises.items()}
+        return plot_noises(pairs, ax)
 
     def _report(self) -> tuple[str, list[Block]]:
         answer = self.answer
@@ -97,3 +114,75 @@ class Explanation(Report):
         else:
             blocks.append(pd.DataFrame({answer.question.target_text: answer.mean.ravel()}).rename_axis("element"))
         return answer.question.text, blocks + [f"Assumes {assumption}." for assumption in answer.assumptions]
+
+
+def explain(session: Session, question: Question, request: Request) -> Explanation:
+    if question.index is not None:
+        raise QueryError("explain takes one row of evidence. Pass a dict, or one row of the table.")
+    answer, sites = answer_to(session, question, request), session.structure.sites
+    problem = session.run(lambda: pose(session.structure, question, request.noise))
+    needed = problem.strict.needed[()] - session.structure.draws.keys()
+    names = [
+        name
+        for name, site in sites.items()
+        if name in needed and site.kind == "random" and not site.shape and not site.observed
+    ]
+
+    noises = {}
+    for name in names[-MAX_NOISES:]:
+        with suppress(QueryError):  # a site in one branch only has no distribution of its own
+            prior, posterior = (
+                Question(Variable(name), target_text=name),
+                replace(question, target=Variable(name), target_text=name),
+            )
+            noises[name] = (
+                answer_to(session, prior, replace(request, method="auto")),
+                answer_to(session, posterior, replace(request, method="auto")),
+            )
+
+    rows, causes = [], causes_in_order(session)
+    for world in problem.worlds:
+        settings = {
+            name: str(session.vocabulary.label(name, term.value))
+            if isinstance(term, Constant) and isinstance(term.value, float)
+            else show(term)
+            for name, term in world
+        }
+        for name, value in settings.items():
+            inputs = causes[name] + ["its own noise"] * (sites[name].kind == "random")
+            rows.append((", ".join(map("=".join, settings.items())), name, f"f({', '.join(inputs)})", value))
+    action = pd.DataFrame(rows, columns=["world", "site", "was", "becomes"])
+
+    listable = (
+        answer.is_exact
+        and answer.has_distribution
+        and answer.estimate.mean.shape == (1,)
+        and len(noises) == len(names) > 0
+    )
+    listable = listable and not unlisted_noise(problem) and log2_settings(problem) <= _MAX_LOG2_UNITS
+    units = (
+        _unit_table(
+            session, answer, replace(request, method="enumerate", needs_also=True, also=tuple(map(Variable, names)))
+        )
+        if listable
+        else None
+    )
+    return Explanation(answer, noises, len(names) - len(noises), action, units)
+
+
+def _unit_table(session: Session, answer: Answer, request: Request) -> pd.DataFrame | None:
+    try:
+        estimate, _ = session.estimate(answer.question, request)
+    except (ModelError, TooLargeError):
+        return None
+    names = [variable.name for variable in request.also if variable.name in estimate.joint]
+    columns = [[session.vocabulary.label(name, value) for value in estimate.joint[name][0]] for name in names]
+    columns.append([answer.background.label(value) for value in estimate.values[0]])
+    keys = pd.MultiIndex.from_arrays(columns)
+    posterior = pd.Series(estimate.weights[0], keys).groupby(level=list(range(len(columns)))).sum()
+    posterior = posterior.iloc[(-posterior.round(12)).argsort(kind="stable")]
+    table = pd.DataFrame(
+        posterior.index.tolist() if names else posterior.index, columns=[*names, answer.question.target_text]
+    )
+    table.insert(len(names), "posterior", posterior.to_numpy(), allow_duplicates=True)
+    return table

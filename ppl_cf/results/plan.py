@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from ppl_cf.inference.engine import first_plan
+from ppl_cf.inference.task import Request
+from ppl_cf.language.question import Question
 from ppl_cf.results.report import Block, Report
+from ppl_cf.session import Session
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,3 +24,9 @@ class QueryPlan(Report):
             f"method {self.method}: {self.summary}",
             f"largest table {self.largest_table:,.0f} cells, {self.cost:,.0f} in all",
         ]
+
+
+def plan(session: Session, question: Question) -> QueryPlan:
+    request = Request(session.noise, "twin", None, seed=0)
+    method, found = session.run(lambda: first_plan(session.structure, question, request))
+    return QueryPlan(question.text, method.name, found.largest, found.cost, found.summary)

@@ -10,11 +10,23 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
+import torch
 
 from ppl_cf.errors import Error, TooLargeError
-from ppl_cf.inference.running.worlds import fit_shape
 from ppl_cf.language.equality import same
-from ppl_cf.language.terms import Constant, Operation, Term, Variable, World, apply
+from ppl_cf.language.shapes import fit_shape
+from ppl_cf.language.terms import (
+    Constant,
+    Operation,
+    Policy,
+    Term,
+    Variable,
+    World,
+    apply,
+    mixes_elements,
+    needs_mechanism,
+    side_by_side,
+)
 from ppl_cf.model.structure import Structure, reach
 from ppl_cf.model.tables import DRAW, Table, Tables
 
@@ -87,7 +99,8 @@ class TwinNetwork:
             if not isinstance(term.value, float):
                 raise NoTables("a value is a vector")
             return self.constant(term.value)
-        assert isinstance(term, Operation)
+        if not isinstance(term, Operation) or mixes_elements(term) or term.operator is side_by_side:
+            raise NoTables("a value is a vector, or differs by row")
         if term not in self._by_term:
             operands = [self.node(operand) for operand in term.operands]
             if len(operands) == 1:
@@ -110,8 +123,14 @@ class TwinNetwork:
         if world not in self._by_world:
             self._by_world[world] = {DRAW: self.draw} | self._action(world)
         nodes, names = self._by_world[world], list(names)
-        missing = reach(names, lambda name: self.table(name).parents, avoid=nodes)
+        policies = {name: term for name, term in world if isinstance(term, Policy)}
+        missing = reach(
+            names, lambda name: policies[name].reads if name in policies else self.table(name).parents, avoid=nodes
+        )
         for name in sorted(missing, key=self.position.__getitem__):
+            if name in policies:
+                nodes[name] = self._decision(name, policies[name], [nodes[read] for read in policies[name].reads])
+                continue
             table = self.table(name)
             inputs = [self._as_parent(nodes[parent]) for parent in table.parents]
             key = (name, *[node.id for node in inputs])
@@ -136,19 +155,42 @@ class TwinNetwork:
         return node
 
     def _action(self, world: World) -> dict[str, Node]:
-        action, unseen = {}, {}
+        """The nodes of the sites that are set, except by policies: those come in their turn."""
+        action = {}
         for name, term in world:
-            table = self.table(name)
+            self.table(name)
             if isinstance(term, Constant):
                 fit_shape(np.array([term.value]), name, (), 1)
-            action[name] = self.node(term)
-            if table.log_weight is not None or not np.isfinite(action[name].values).all():
+            if needs_mechanism(name, term) or not isinstance(term, Policy):
+                action[name] = self.node(term)
+        self._check_values(action)
+        return action
+
+    def _decision(self, name: str, policy: Policy, inputs: list[Node]) -> Node:
+        if any(node.log_weight is not None or np.isnan(node.values).any() for node in inputs):
+            raise NoTables(f"the policy for {name!r} reads a site with no finite list of values")
+        sites = [self.structure.sites[read] for read in policy.reads]
+
+        def decide(*values: np.ndarray) -> np.ndarray:
+            grid = np.broadcast_arrays(*values)
+            columns = (site.cast(torch.tensor(axis.ravel())) for site, axis in zip(sites, grid, strict=True))
+            return policy.function(*columns).reshape(grid[0].shape if grid else ())
+
+        node = self.operation(Operation(decide, ()), *inputs)
+        self._check_values({name: node})
+        return node
+
+    def _check_values(self, action: Mapping[str, Node]) -> None:
+        """Raise unless the tables have entries for the values that some sites are set to."""
+        unseen = {}
+        for name, node in action.items():
+            table = self.table(name)
+            if table.log_weight is not None or not np.isfinite(node.values).all():
                 raise NoTables(f"{name!r} cannot be set to that value in a table")
-            if new := set(action[name].values.tolist()).difference(table.values.tolist()):
+            if new := set(node.values.tolist()).difference(table.values.tolist()):
                 unseen[name] = new
         if unseen:
             raise NewValues(unseen)
-        return action
 
     def _copy(self, name: str, table: Table, inputs: list[Node]) -> Node:
         """A site's mechanism, restricted to the values that these parents can take."""

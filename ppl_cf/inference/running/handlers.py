@@ -13,12 +13,14 @@ import torch
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 
+from ppl_cf.deadline import check_time
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.particles import BySite, Run
 from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.running.policies import as_in_model, decide
 from ppl_cf.inference.running.responses import as_before, setting_of
 from ppl_cf.inference.running.score import add_score
-from ppl_cf.language.terms import World
+from ppl_cf.language.terms import Policy, World
 from ppl_cf.model.density import position
 from ppl_cf.model.mechanism import Mechanism, mechanism_of
 from ppl_cf.model.program import Tensors, for_every_unit, is_all_finite
@@ -79,18 +81,20 @@ class Mechanisms(Intercept):
         self.needed, self.varying = problem.scope.needed[world], problem.scope.varying[world]
         self.values: Tensors = {}  # in float64, as the model goes on with them
         self.run, self.log_probs = Run(), dict[str, torch.Tensor]()
-        self.remaining = len(self.needed)
+        self.policies = problem.scope.policies[world]
+        self.remaining = len(self.needed | self.policies.keys())
 
     def finish(self) -> Run:
         add_score(self.run, self.problem, self.log_probs)
         return self.run
 
     def _visit(self, statement: Statement) -> torch.Tensor:
+        check_time()
         structure = self.problem.structure
         site = self._site_of(statement)
         if not self.remaining and not structure.opaque:
             raise Finished
-        self.remaining -= site.name in self.needed
+        self.remaining -= site.name in self.needed or site.name in self.policies
         if site.name not in self.needed or (statement.kind == "factor" and self.world):
             value = (statement.computed if statement.kind == "deterministic" else site.example).clone()
         elif statement.kind == "factor":
@@ -201,18 +205,29 @@ class Mechanisms(Intercept):
 
 
 class Action(dict):
-    """The data for `pyro.do`. It is looked up as the run reaches each site, so it can leave some elements alone."""
+    """The data for `pyro.do`. It is looked up as the run reaches each site, so it can depend on the run so far."""
 
     def __init__(self, inputs: Inputs, mechanisms: Mechanisms) -> None:
-        super().__init__(inputs.action)
+        super().__init__(inputs.action | mechanisms.policies)
+        self.mechanisms = mechanisms
         self.left_alone, self.values_so_far = inputs.left_alone, mechanisms.values
 
     def __getitem__(self, name: str) -> torch.Tensor:
         value = super().__getitem__(name)
+        if isinstance(value, Policy):
+            return self._follow(value, name)
         if name in self.left_alone and name in self.values_so_far:
             value = torch.where(self.left_alone[name], self.values_so_far[name].to(value.dtype), value)
         self.values_so_far[name] = value.double()
         return value.clone()
+
+    def _follow(self, policy: Policy, name: str) -> torch.Tensor:
+        sites, run = self.mechanisms.problem.sites, self.mechanisms.run
+        value = decide(policy, sites[name], [sites[read] for read in policy.reads], self.values_so_far)
+        self.values_so_far[name] = run.value[name] = value
+        if not self.mechanisms.problem.structure.batched:
+            run.reached[name] = torch.tensor(float(len(self.values_so_far)))
+        return as_in_model(sites[name], value.nan_to_num(0.0))
 
 
 def _changes_shape(name: str) -> ModelError:

@@ -11,7 +11,8 @@ from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.running.handlers import Finished, Inputs, Mechanisms
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.language.terms import Constant, Variable, World
+from ppl_cf.language.shapes import fit_shape
+from ppl_cf.language.terms import ByRow, Constant, Policy, Variable, World
 from ppl_cf.model.program import Arrays, Tensors, blame_model
 
 
@@ -48,6 +49,8 @@ def run_world(
     for name in problem.scope.varying[world] - record.value.keys():  # sites that no run reached
         if problem.sites[name].kind != "factor":
             record.value[name] = np.full((len(particles), *problem.sites[name].shape), np.nan)
+    for name in problem.scope.policies[world].keys() & record.value.keys():
+        _check_defined(name, record.value[name][particles.alive & (record.reached.get(name, 1) > 0)])
     for name, values in (action or {}).items():  # as they were given, whatever the site's dtype made of them
         if name in inputs.left_alone and name in problem.scope.needed[world]:
             values = np.where(np.isnan(values), particles.with_run(world, record).value(Variable(name, world)), values)
@@ -88,26 +91,24 @@ def earlier_runs(problem: Problem, particles: Particles, name: str, world: World
 
 
 def action_values(problem: Problem, particles: Particles, world: World) -> Arrays:
-    """The value that each particle's intervened sites are set to, in the sites' shapes."""
+    """The value that each particle's intervened sites are set to, in the sites' shapes. Policies act in the run."""
     action = {}
     for name, term in world:
-        values = np.array([term.value], dtype=float) if isinstance(term, Constant) else particles.evaluate(term)
-        action[name] = fit_shape(values, name, problem.sites[name].shape, len(particles))
-        if not np.isfinite(action[name][particles.alive]).all():
-            raise QueryError(
-                f"The value set for {name!r} is sometimes undefined: it divides by zero, or reads a site that the "
-                "run does not reach. Rule those cases out with given=."
-            )
+        shape = problem.sites[name].shape
+        if isinstance(term, Constant):
+            action[name] = fit_shape(np.array([term.value], dtype=float), name, shape, len(particles))
+        elif isinstance(term, ByRow):
+            rows = problem.rows_of(problem.question.by_row, particles.group)[name]
+            action[name] = fit_shape(rows, name, shape, len(particles))
+        elif not isinstance(term, Policy):
+            action[name] = fit_shape(particles.evaluate(term), name, shape, len(particles))
+            _check_defined(name, action[name][particles.alive])
     return action
 
 
-def fit_shape(values: np.ndarray, name: str, shape: tuple[int, ...], rows: int) -> np.ndarray:
-    """Broadcast rows of values to a site's shape."""
-    given = values.shape[1:]
-    try:
-        return np.broadcast_to(values.reshape(len(values), *(1,) * (len(shape) - len(given)), *given), (rows, *shape))
-    except ValueError:
+def _check_defined(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
         raise QueryError(
-            f"The site {name!r} has shape {shape}, but its value has shape {given}. Give one of its shape. For an "
-            "action that differs by row, write it in terms of the row, as in Y(X=2 * X + 1)."
-        ) from None
+            f"The value set for {name!r} is sometimes undefined: it divides by zero, or reads a site that the "
+            "run does not reach. Rule those cases out with given=."
+        )

@@ -14,7 +14,8 @@ from ppl_cf.inference.solving.inversion import Equation, choose, draw_beforehand
 from ppl_cf.inference.steps import abduct, predict_all, run_conditioned
 from ppl_cf.language.equality import merge_same, same
 from ppl_cf.language.question import show
-from ppl_cf.language.terms import Operation, variables
+from ppl_cf.language.shapes import mixtures
+from ppl_cf.language.terms import Operation, Policy, Term, variables
 from ppl_cf.model.structure import reach
 
 MAX_OPTIONS = 16
@@ -69,14 +70,24 @@ def _refuse_equations(problem: Problem, rng: np.random.Generator) -> None:
 
 def _split_plate(problem: Problem, rng: np.random.Generator) -> Problem:
     """If all that is uncertain lies in one plate, its parts are separate, small problems."""
-    sites, children = problem.sites, problem.structure.children()
+    sites, children = problem.sites, dict(problem.structure.children())
     needed = set().union(*problem.scope.needed.values())
     free = {name for name, _ in problem.free_noise()}
     sizes = {sites[name].shape[:1] if sites[name].in_plate else () for name in free}
     if len(sizes) != 1 or sizes & {(), (1,)} or not all(map(problem.has_noise, free)) or problem.solving.is_entangled:
         return problem
     size = sizes.pop()
+    actions = [(name, term) for world in problem.worlds for name, term in world if _reads(term)]
+    for site, term in actions:
+        needed.add(site)
+        for read in _reads(term):
+            children[read] = children[read] | {site}
     uncertain = reach(free | problem.solving.solved, children.__getitem__) & needed
+    # A sum or an element ties the parts together, even where no trial run would show it.
+    if any(any(mixtures(term)) for term in (problem.question.target, *problem.events)) or any(
+        _reads(mixture) & uncertain for _, term in actions for mixture in mixtures(term)
+    ):
+        return problem
     asked = {variable.name for term in (problem.question.target, *problem.events) for variable in variables(term)}
     if any(sites[name].shape[:1] != size for name in uncertain) or any(
         sites[name].shape not in ((), size) for name in asked
@@ -113,6 +124,10 @@ def _split_plate(problem: Problem, rng: np.random.Generator) -> Problem:
             ):
                 return problem
     return split
+
+
+def _reads(action: Term) -> set[str]:
+    return set(action.reads) if isinstance(action, Policy) else {variable.name for variable in variables(action)}
 
 
 def _far_and_near(particles: Particles, rng: np.random.Generator) -> Particles:

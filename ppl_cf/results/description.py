@@ -1,4 +1,4 @@
-"""A model's sites and graph, and the cost of a question."""
+"""A model's sites and graph."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ppl_cf.inference.engine import first_plan
-from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import Constant, World, variables
+from ppl_cf.language.terms import Constant, Policy, World, needs_mechanism, variables
 from ppl_cf.model.structure import reach
-from ppl_cf.results.plan import QueryPlan
 from ppl_cf.session import Session
 
 if TYPE_CHECKING:
@@ -85,14 +82,14 @@ def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph
             (name, "twin"), role="action" if name in action else "counterfactual", label=label, twin_of=name
         )
         for cause in factual.predecessors(name):
-            result.add_edge((cause, "twin") if cause in reached else cause, (name, "twin"), cut=name in action)
-        if sites[name].kind == "random" and name not in action:
+            result.add_edge(
+                (cause, "twin") if cause in reached else cause,
+                (name, "twin"),
+                cut=term is not None and not needs_mechanism(name, term),
+            )
+        for read in term.reads if isinstance(term, Policy) else ():
+            result.add_edge((read, "twin") if read in reached and read != name else read, (name, "twin"), cut=False)
+        if sites[name].kind == "random" and (term is None or needs_mechanism(name, term)):
             result.add_node((name, "noise"), role="noise", label=f"noise of {name}")
             result.add_edges_from(((name, "noise"), copy) for copy in (name, (name, "twin")))
     return result
-
-
-def plan(session: Session, question: Question) -> QueryPlan:
-    request = Request(session.noise, "twin", None, seed=0)
-    method, found = session.run(lambda: first_plan(session.structure, question, request))
-    return QueryPlan(question.text, method.name, found.largest, found.cost, found.summary)

@@ -1,0 +1,164 @@
+"""Draw units from a model, into a table."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ppl_cf.errors import ConvergenceError, QueryError, listing
+from ppl_cf.inference.abduction import Abduction
+from ppl_cf.inference.evidence import check_particles
+from ppl_cf.inference.particles import Particles
+from ppl_cf.inference.problem import Problem, pose
+from ppl_cf.inference.running.worlds import action_values
+from ppl_cf.inference.scope import FACTUAL
+from ppl_cf.inference.steps import predict, run_conditioned
+from ppl_cf.inference.task import Request
+from ppl_cf.language.actions import Do, read_action
+from ppl_cf.language.question import Given, Question
+from ppl_cf.language.terms import ByRow, Operation, Variable, World
+from ppl_cf.memory import check_memory
+from ppl_cf.model.program import Arrays
+from ppl_cf.model.structure import reach
+from ppl_cf.progress import progress
+from ppl_cf.session import Session
+
+_CELLS_PER_RUN = 2**21
+_FEWEST_DRAWS, _MOST_DRAWS = 16_384, 2**21  # from which the units are chosen
+_MOST_REPEATS = 10  # how many units may share one effective draw of the noise that the evidence bears on
+
+
+def simulate(session: Session, count: int, do: Do, given: Given, request: Request) -> pd.DataFrame:
+    """`count` units for each row of evidence. All that is random in them is chosen without a look at the action."""
+    question, shapes = session.question("0", None, given), session.vocabulary.shapes
+    total, width = count * question.rows, sum(map(math.prod, shapes.values()))
+    # The table, a copy of its largest column, and the particles that the units come from.
+    check_memory(8 * total * (2 * width + 4), f"A table of {total:,} units", "Draw it in parts, with different seeds.")
+    laws, rest = session.split_action(do)
+    action = read_action(rest, session.vocabulary, question.index)
+    world = tuple(sorted((*action.world, *((name, ByRow()) for name in laws))))
+    _check_draws_are_free(session, world)
+    group, informed = _choose_units(session, question, count, request)
+
+    def work() -> Arrays:
+        problem = _problem(session, replace(question, by_row=action.by_row), world, informed)
+        step, table = max(_CELLS_PER_RUN // width, 1), dict[str, np.ndarray]()
+        with progress(total, "sampling", request.progress_bar) as bar:
+            for start in range(0, total, step):
+                units = slice(start, start + step)
+                chosen = {name: values[units] for name, values in informed.items()}
+                particles = _factual_run(problem, group[units], chosen, [request.seed, start])
+                if world:
+                    values = action_values(problem, particles, action.world) | {
+                        name: session.vocabulary.numbers(name, law.sample((len(particles),)))
+                        for name, law in laws.items()
+                    }
+                    particles = predict(problem, particles, world, values)
+                _check(problem, particles)
+                for name, values in (particles.runs[FACTUAL].value | particles.runs[world].value).items():
+                    if name not in table:
+                        table[name] = np.full((*values.shape[1:], total), np.nan)
+                    table[name][..., units] = np.moveaxis(values, 0, -1)
+                bar.update(len(particles))
+        return table
+
+    frame = _as_frame(session, session.run(work, request.seed), total)
+    if question.index is not None:
+        frame.index = pd.MultiIndex.from_product([question.index.to_flat_index(), range(count)], names=["row", "unit"])
+    return frame
+
+
+def _check_draws_are_free(session: Session, world: World) -> None:
+    structure, names = session.structure, dict(world).keys()
+    if held := sorted((reach(names, structure.children().__getitem__) - names) & structure.draws.keys()):
+        raise QueryError(
+            f"The action would change {listing(held)}, which posterior_samples fixes. Use .query(), or leave those "
+            "draws out."
+        )
+
+
+def _choose_units(session: Session, question: Question, count: int, request: Request) -> tuple[np.ndarray, Arrays]:
+    """Each unit's group, and its values of the random sites that the evidence bears on."""
+    draws, rng = session.structure.draw_count, np.random.default_rng([request.seed, 1])
+    if not count * question.rows:
+        return np.zeros(0, dtype=int), {}
+    posterior = _posterior(session, question, count, request)
+    rows = np.repeat(np.arange(question.rows), count)
+    # One unit from each stretch of the posterior, so that no particle is taken more often than its weight asks.
+    levels = rng.permuted((np.arange(count) + rng.random((question.rows, count))) / count, axis=1).ravel()
+    picks = posterior.picks(posterior.row_of[rows], levels)
+    values = {name: values[picks] for name, values in posterior.values.items()}
+    return rows * draws + posterior.group[picks] % draws, values
+
+
+def _posterior(session: Session, question: Question, count: int, request: Request) -> Abduction:
+    """Draws that are worth about `count` independent ones, or else as many as are affordable."""
+    draws, groups = session.structure.draw_count, question.rows * session.structure.draw_count
+    request = replace(request, keep=math.ceil(count / draws))
+    posterior = session.abduct(question, request, (), ())
+    most = (_MOST_DRAWS if session.structure.batched else _FEWEST_DRAWS) // groups
+    if posterior.ess.min() < count / 2:
+        wanted = int(_FEWEST_DRAWS * count / posterior.ess.min()) if session.structure.batched else most
+        posterior = session.abduct(question, replace(request, num_samples=max(min(wanted, most), 2048)), (), ())
+    if posterior.ess.min() < count / _MOST_REPEATS:
+        raise ConvergenceError(
+            f"The draws that fit the evidence are worth only {posterior.ess.min():,.0f} independent units, not "
+            f"{count:,}. Ask for fewer, or draw them in parts with different seeds."
+        )
+    return posterior
+
+
+def _problem(session: Session, question: Question, world: World, informed: Arrays) -> Problem:
+    """Every site in the action's world. The factual world is run only as far as the evidence or the noise needs it."""
+    structure, names = session.structure, session.vocabulary.names
+    wanted = (*(Variable(name, world) for name in names), *map(Variable, informed))
+    question = replace(question, target=Operation("+", wanted))
+    problem = pose(structure, question, session.noise)
+    # Independent noise belongs to a setting of the parents, so a unit keeps its response only where that stays.
+    independent = [Variable(name) for name in problem.hidden if problem.kind(name) == "independent"]
+    return pose(structure, question, session.noise, independent) if independent else problem
+
+
+def _factual_run(problem: Problem, group: np.ndarray, chosen: Arrays, seed: list[int]) -> Particles:
+    """Each site's noise has a stream of its own, which the other sites and the action cannot shift."""
+    noise = {}
+    for name, world in problem.noise_keys():
+        is_fresh = bool(world) and problem.kind(name) == "independent"
+        rng = np.random.default_rng([*seed, zlib.crc32(name.encode()), is_fresh])
+        noise[name, world] = rng.standard_normal((len(group), *problem.noise_shape(name)))
+    replayed = {(name, FACTUAL): values for name, values in chosen.items()}
+    particles = Particles(group, noise, replayed, log_weight=np.zeros((len(group), 1)))
+    evidence = problem.evidence_of(group) | {name: chosen[name] for name in chosen.keys() & problem.observed}
+    run = run_conditioned(problem, particles, evidence)
+    for name in problem.evidence.keys() & run.value.keys():  # as it was given, and not as rounding rebuilds it
+        run.value[name] = np.where(np.isnan(evidence[name]), run.value[name], evidence[name])
+    return particles.with_run(FACTUAL, run)
+
+
+def _check(problem: Problem, particles: Particles) -> None:
+    """As for a query, except that a computed site may be NaN in a table."""
+    random = {name for name, site in problem.sites.items() if site.kind == "random"}
+    runs = {
+        world: replace(run, value={name: run.value[name] for name in run.value.keys() & random})
+        for world, run in particles.runs.items()
+    }
+    check_particles(problem, replace(particles, runs=runs))
+
+
+def _as_frame(session: Session, table: Arrays, total: int) -> pd.DataFrame:
+    columns = {}
+    for name, shape in session.vocabulary.shapes.items():
+        values = table.pop(name) if name in table else np.full((*shape, total), np.nan)
+        for element in np.ndindex(shape):
+            label = f"{name}[{', '.join(map(str, element))}]" if element else name
+            columns[label] = _column(values[element], session.states.get(name, []))
+    return pd.DataFrame(columns, copy=total * len(columns) < _CELLS_PER_RUN)
+
+
+def _column(values: np.ndarray, states: Sequence[str]) -> np.ndarray | pd.Categorical:
+    if states and np.isin(values[~np.isnan(values)], np.arange(len(states))).all():
+        return pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), pd.Index(states))
+    return values.astype(int) if ((values == values.round()) & (np.abs(values) < 2**53)).all() else values

@@ -1,0 +1,73 @@
+"""Find targets whose tails are too heavy for draws to give a mean, in any row, element or posterior draw."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ppl_cf.errors import Error
+from ppl_cf.inference.convergence import pareto_k
+from ppl_cf.inference.estimate import Estimate
+from ppl_cf.inference.methods import EXACT
+from ppl_cf.inference.task import Request
+from ppl_cf.language.question import Question
+from ppl_cf.results.summary import Result
+from ppl_cf.session import Session
+
+_HEAVIEST = 0.75  # of Pareto k: from here on, the error of a mean hardly falls with more draws
+_SUSPECT_SHARE = 0.03  # of the variance, in one outcome; under such a tail it is nearly always ten times this
+_FEWEST_DRAWS, _AMPLE_DRAWS = 1000, 16_384  # to fit a tail at all, and within about 0.1
+_SECOND_LOOK_CELLS = 2**22
+
+
+def why_no_mean(session: Session, question: Question, request: Request, result: Result) -> str | None:
+    """Many rows get few draws each, too few to judge. So the most suspect row is drawn again, as if asked alone."""
+    estimate, draws = result.estimate, session.structure.draw_count
+    if (estimate.method in EXACT and draws < _FEWEST_DRAWS) or not estimate.mean.size or estimate.failures:
+        return None
+    values, weights = _by_row(estimate, draws)
+    shares = _largest_shares(values, weights)
+    row = int(shares.max(axis=1).argmax())
+    if shares[row].max() < _SUSPECT_SHARE:
+        return None
+    suspects, values, weights = np.argsort(-shares[row]), values[row], weights[row]
+    is_alone = estimate.mean.size == 1 and len(values) >= _FEWEST_DRAWS
+    if not (is_alone or estimate.method in EXACT or len(values) >= _AMPLE_DRAWS):
+        ample = _AMPLE_DRAWS if session.structure.batched else _FEWEST_DRAWS
+        count = max(min(ample, _SECOND_LOOK_CELLS // len(suspects)) // draws, 32)
+        first = int((result.row_of == row).argmax())
+        again = replace(request, method="auto", num_samples=count, keep=count, also=(), seed=request.seed + 1)
+        with suppress(Error):
+            found, _ = session.estimate(question.take(slice(first, first + 1)), again)
+            values, weights = (array[0] for array in _by_row(found, draws))
+    pooled = suspects[: math.ceil(_AMPLE_DRAWS / len(values))]
+    deviations = np.concatenate([_deviations(values[:, at], weights[:, at]) for at in pooled])
+    if len(deviations) < _FEWEST_DRAWS or (shape := pareto_k(deviations)) < _HEAVIEST:
+        return None
+    return (
+        f"{question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its mean. Use "
+        ".interval(), or ask for the probability of an event."
+    )
+
+
+def _by_row(estimate: Estimate, draws: int) -> tuple[np.ndarray, np.ndarray]:
+    """Values and weights by row, outcome of any posterior draw, and element."""
+    shape = (len(estimate.mean) // draws, draws * estimate.values.shape[1], -1)
+    return estimate.values.reshape(shape), np.broadcast_to(estimate.weights, estimate.values.shape).reshape(shape)
+
+
+def _largest_shares(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """By row and element: the largest share of the variance that one outcome holds."""
+    mean = (weights * values).sum(axis=1, keepdims=True) / weights.sum(axis=1, keepdims=True)
+    with np.errstate(invalid="ignore", over="ignore"):
+        terms = weights * (values - mean) ** 2
+        return np.nan_to_num(terms.max(axis=1) / terms.sum(axis=1))
+
+
+def _deviations(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Distances from the median, of draws that count about equally, in units of a large one."""
+    chances = weights / weights.sum() * len(weights)
+    drawn = values[np.random.default_rng(0).random(len(values)) < chances + 1e-9]
+    distances = np.abs(drawn - np.median(drawn))
+    return distances / (np.quantile(distances, 0.95) or distances.max() or 1.0)
