@@ -322,7 +322,7 @@ class SCM(Report):
         >>> cf.SCM(feeder).sample(100, do={"D": 1}, seed=0)["L"].unique().tolist()
         [1]
         """
-        session = self._session().unobserved() if given is None else self._session()
+        session = self._session()
         request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
         return simulate(session, _count("n", n, least=0), do, given, request)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import World, all_variables, sets_in_part
+from ppl_cf.language.terms import Policy, World, all_variables, needs_mechanism
 from ppl_cf.model.checks.bypass import check_action
 from ppl_cf.model.checks.masks import check_masked_priors
 from ppl_cf.model.structure import Structure
@@ -17,7 +17,10 @@ def check_meaning(structure: Structure, question: Question) -> None:
         asked.setdefault(variable.world, set()).add(variable.name)
     for world, names in asked.items():
         if world:
-            check_action(structure, dict(world), names, [name for name, term in world if not sets_in_part(term)])
+            names |= {read for _, term in world if isinstance(term, Policy) for read in term.reads}
+            check_action(
+                structure, dict(world), names, [name for name, term in world if not needs_mechanism(name, term)]
+            )
     if any(site.is_masked for site in structure.sites.values()):
         known = [each.name for each, rows in question.observed.items() if not (each.world or np.isnan(rows).any())]
         check_masked_priors(structure, known, {variable.name for variable in in_events})

@@ -19,8 +19,9 @@ from ppl_cf.inference.steps import predict, run_conditioned
 from ppl_cf.inference.task import Request
 from ppl_cf.language.actions import Do, read_action
 from ppl_cf.language.question import Given, Question
-from ppl_cf.language.terms import ByRow, Operation, Variable, World
+from ppl_cf.language.terms import ByRow, Operation, Variable, World, needs_mechanism
 from ppl_cf.memory import check_memory
+from ppl_cf.model.checks.bypass import check_action
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 from ppl_cf.progress import progress
@@ -40,7 +41,8 @@ def simulate(session: Session, count: int, do: Do, given: Given, request: Reques
     laws, rest = session.split_action(do)
     action = read_action(rest, session.vocabulary, question.index)
     world = tuple(sorted((*action.world, *((name, ByRow()) for name in laws))))
-    _check_draws_are_free(session, world)
+    session.run(lambda: _check_action(session, world))
+    session = session.unobserved() if given is None else session
     group, informed = _choose_units(session, question, count, request)
 
     def work() -> Arrays:
@@ -71,8 +73,11 @@ def simulate(session: Session, count: int, do: Do, given: Given, request: Reques
     return frame
 
 
-def _check_draws_are_free(session: Session, world: World) -> None:
+def _check_action(session: Session, world: World) -> None:
     structure, names = session.structure, dict(world).keys()
+    if world:
+        forced = [name for name, term in world if not needs_mechanism(name, term)]
+        check_action(structure, names, session.vocabulary.names, forced)
     if held := sorted((reach(names, structure.children().__getitem__) - names) & structure.draws.keys()):
         raise QueryError(
             f"The action would change {listing(held)}, which posterior_samples fixes. Use .query(), or leave those "
