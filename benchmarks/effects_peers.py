@@ -72,7 +72,35 @@ def x_learner(x, t, y):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         fit = XLearner(models=LGBMRegressor(verbose=-1, n_jobs=1, random_state=0)).fit(y, t, X=x)
-    return lambda new: (fit.effect(new), *np.full((2, len(new)), np.nan))
+    return lambda new: _without_interval(fit.effect(new))
+
+
+def _boosted(y):
+    """LightGBM with the loss that suits the outcome, and trees small enough for noisy ones."""
+    from lightgbm import LGBMRegressor
+
+    loss = "l2" if y.min() < 0 else "poisson" if (y % 1 == 0).all() else "tweedie"
+    settings = {"num_leaves": 8, "learning_rate": 0.05, "min_child_samples": 40}
+    return LGBMRegressor(objective=loss, verbose=-1, n_jobs=1, random_state=0, **settings)
+
+
+def _without_interval(effect):
+    return effect, *np.full((2, len(effect)), np.nan)
+
+
+def tweedie_together(x, t, y):
+    """One model, with the treatment as a column."""
+    fit = _boosted(y).fit(np.column_stack([x, t]), y)
+
+    def mean(new, arm):
+        return fit.predict(np.column_stack([new, np.full(len(new), arm)]))
+
+    return lambda new: _without_interval(mean(new, 1) - mean(new, 0))
+
+
+def tweedie_by_arm(x, t, y):
+    fits = [_boosted(y).fit(x[t == arm], y[t == arm]) for arm in (0, 1)]
+    return lambda new: _without_interval(fits[1].predict(new) - fits[0].predict(new))
 
 
 PEERS = {
@@ -82,3 +110,4 @@ PEERS = {
     "causal forest": causal_forest,
     "X-learner": x_learner,
 }
+AMOUNT_PEERS = {"LightGBM, one model": tweedie_together, "LightGBM by arm": tweedie_by_arm}

@@ -32,6 +32,15 @@ def acic(folder: Path, instance: int) -> Problem:
     return Problem(x, data.z.to_numpy(), y, (data.mu1 - data.mu0).to_numpy(), np.arange(len(x)) % 10 == 0)
 
 
+def realcause(folder: Path, realisation: int) -> Problem:
+    data = pd.read_csv(folder / "realcause" / f"lalonde_psid_sample{realisation}.csv.gz")
+    effect = pd.read_csv(folder / "realcause" / "lalonde_psid_mean_ite_10_99.csv.gz").mean_ite.to_numpy()
+    order = np.random.default_rng(42 + realisation).permutation(len(data))
+    test = np.isin(np.arange(len(data)), order[int(0.9 * len(data)) :])
+    x = data.drop(columns=["t", "y", "y0", "y1", "ite"])
+    return Problem(x, data.t.to_numpy(int), data.y.to_numpy(), effect, test)
+
+
 # Each kind maps covariates, as (columns, rows), to the log odds of treatment, the baseline and the effect.
 def smooth(x, rng):
     baseline = 2 * np.sin(x[0] * x[1]) + (x[2] - 0.5) ** 2 + x[3]

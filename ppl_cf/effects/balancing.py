@@ -18,10 +18,10 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ppl_cf.effects.discrepancy import discrepancy
 from ppl_cf.effects.estimator import Estimator, check_count, check_weight, fitting
-from ppl_cf.effects.representation import chunks
-from ppl_cf.effects.table import read_training
+from ppl_cf.effects.features.discrepancy import discrepancy
+from ppl_cf.effects.features.representation import chunks
+from ppl_cf.effects.tables.table import read_training
 from ppl_cf.errors import DataError, QueryError, listing
 from ppl_cf.progress import progress
 

@@ -1,53 +1,73 @@
 """A unit's outcome under another treatment, by Pearl's three steps, for all posterior draws at once."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from scipy.special import ndtri
+from torch import Tensor
 
+from ppl_cf.effects.features.representation import chunks
+from ppl_cf.effects.fitted.posterior import Posterior, interval
+from ppl_cf.effects.tables.table import Units
 from ppl_cf.isolation import isolated
+from ppl_cf.regression.families import Binary, Family
+
+# From each row's arm to the family and draws of its parameters, each as (rows, draws).
+Mechanism = Callable[[np.ndarray], tuple[Family, list[Tensor]]]
 
 
-def continuous_unit(means: torch.Tensor, scales: torch.Tensor, received: torch.Tensor) -> torch.Tensor:
-    """The outcome is its arm's mean plus its arm's scale times the unit's own noise."""
-    arm = pyro.deterministic("treatment", received)
-    noise = pyro.sample("noise", dist.Normal(0.0, 1.0))
-    return pyro.deterministic("outcome", _pick(means, arm) + scales[arm] * noise)
+def unit(mechanism: Mechanism, received: Tensor) -> Tensor:
+    """The outcome is the quantile of its arm's distribution at which the unit's own noise lies.
 
-
-def binary_unit(means: torch.Tensor, scales: torch.Tensor, received: torch.Tensor) -> torch.Tensor:
-    """The event happens if the unit's uniform noise lies below its arm's chance.
-
-    An outcome only confines the noise to a range, so the site holds the range and the result is a probability.
+    For an event, the noise is known only to lie between two ranks, so the result is the event's probability.
     """
-    arm = pyro.deterministic("treatment", received)
-    low, high = pyro.sample("noise", dist.Delta(torch.tensor([0.0, 1.0])))
-    return pyro.deterministic("outcome", ((_pick(means, arm) - low) / (high - low)).clamp(0, 1))
+    family, parameters = mechanism(pyro.deterministic("treatment", received).numpy())
+    noise = pyro.sample("noise", dist.Normal(0.0, 1.0))
+    if isinstance(family, Binary):
+        low, high = torch.special.ndtr(noise)
+        return pyro.deterministic("outcome", ((high - 1 + family.mean(parameters)) / (high - low)).clamp(0, 1))
+    return pyro.deterministic("outcome", family.value(parameters, noise))
 
 
-def counterfactual_draws(
-    means: np.ndarray, scales: np.ndarray, arm: np.ndarray, y: np.ndarray, other: np.ndarray, binary: bool
-) -> np.ndarray:
-    """Draws, as (rows, draws), of the outcome in arm `other`. `means` is (arms, rows, draws)."""
+def counterfactual_draws(mechanism: Mechanism, arm: np.ndarray, y: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Draws, as (rows, draws), of the outcome in arm `other`."""
     with isolated():
-        arguments = torch.tensor(means), torch.tensor(scales), torch.tensor(arm)
-        factual, seen = _pick(arguments[0], arguments[2]), torch.tensor(y)[:, None]
-        unit: Callable[..., torch.Tensor] = binary_unit if binary else continuous_unit
-
-        # Abduction: the mechanism can be inverted, so given the outcome the noise's posterior is a point.
-        if binary:
-            chance = factual.clamp(1e-12, 1 - 1e-12)
-            noise = torch.stack([(1 - seen) * chance, 1 - seen * (1 - chance)])
+        # Abduction. A count or a zero confines the noise to a range, over which the draws are spread evenly.
+        family, parameters = mechanism(arm)
+        seen, draws = torch.tensor(y)[:, None].expand_as(parameters[0]), parameters[0].shape[1]
+        if isinstance(family, Binary):
+            noise = torch.stack([family.noise(parameters, seen, torch.tensor(end)) for end in (-np.inf, np.inf)])
         else:
-            noise = (seen - factual) / arguments[1][arguments[2]]
+            spare = torch.tensor(ndtri((np.arange(draws) + 0.5) / draws))[torch.randperm(draws)]
+            noise = family.noise(parameters, seen, spare)
         abducted = poutine.trace(lambda: pyro.sample("noise", dist.Delta(noise))).get_trace()
         # Action, then prediction with the same noise.
         acted = pyro.do(unit, {"treatment": torch.tensor(other)})
-        return poutine.replay(acted, trace=abducted)(*arguments).numpy()
+        return poutine.replay(acted, trace=abducted)(mechanism, torch.tensor(arm)).numpy()
 
 
-def _pick(means: torch.Tensor, arm: torch.Tensor) -> torch.Tensor:
-    return means[arm, torch.arange(len(arm))]
+def counterfactuals(
+    posterior: Posterior, units: Units, novelty: np.ndarray, other: np.ndarray, prob: float
+) -> np.ndarray:
+    """The mean and the limits of each unit's outcome in arm `other`, as (3, rows)."""
+    outcome, limits = posterior.outcome, np.empty((3, len(other)))
+    y = outcome.observed((units.y - outcome.origin) / outcome.unit)
+    for rows in chunks(0, len(y)):
+        mechanism = partial(posterior.distribution, units.x[:, rows], novelty[rows])
+        draws = outcome.origin + outcome.family_unit * counterfactual_draws(
+            mechanism, units.arm[rows], y[rows], other[rows]
+        )
+        if outcome.positive:
+            mean, (lower, upper) = (
+                draws.mean(1),
+                np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], 1, method="nearest"),
+            )
+            limits[:, rows] = mean, np.minimum(lower, mean), np.maximum(upper, mean)
+        else:
+            limits[:, rows] = interval(draws, prob, outcome.limits)
+    return limits

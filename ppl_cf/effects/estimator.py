@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 from threadpoolctl import threadpool_limits
 
-from ppl_cf.effects.table import Schema, Units
+from ppl_cf.effects.tables.roles import Design
+from ppl_cf.effects.tables.table import Profiles, Schema, Units
 from ppl_cf.errors import DataError, ModelError, QueryError
 from ppl_cf.isolation import isolated, resolve_seed
 
@@ -19,14 +20,14 @@ class Estimator:
 
     _shown: tuple[str, ...]  # the settings in the repr
     schema_: Schema
-    units_: Units
+    units_: Units | None  # a model that was saved without its rows has none
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
         call = f"{type(self).__name__}({settings})"
         if not hasattr(self, "schema_"):
             return call
-        return f"{call}: {self.schema_.treatment} on {self.schema_.outcome}, fitted to {len(self.units_.y):,} rows"
+        return f"{call}: {self.schema_.treatment} on {self.schema_.outcome}, fitted to {self.schema_.rows:,} rows"
 
     def _schema(self) -> Schema:
         if not hasattr(self, "schema_"):
@@ -35,22 +36,35 @@ class Estimator:
             )
         return self.schema_
 
-    def _covariates(self, data: Any, nonempty: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The encoded rows of `data` and their novelty; for None, the training rows."""
-        schema = self._schema()
-        x, novelty = (self.units_.x, np.zeros(len(self.units_.y))) if data is None else schema.read_covariates(data)
-        if nonempty and not len(novelty):
-            raise DataError("The table has no rows to average over.")
-        return x, novelty
+    def _training_units(self) -> Units:
+        self._schema()
+        if self.units_ is None:
+            raise DataError(
+                "This model was saved without its training rows. Pass a table as X where the method takes one, or "
+                "save the fitted model with with_rows=True."
+            )
+        return self.units_
 
-    def _units(self, data: Any, treatment: Any, outcome: Any) -> tuple[Units, np.ndarray, pd.Index]:
+    def _covariates(self, data: Any, nonempty: bool = False) -> Profiles:
+        """The encoded rows of `data`; for None, the training rows."""
+        if data is None:
+            units = self._training_units()
+            return Profiles(units.x, np.zeros(len(units.y)), units.weights())
+        profiles = self._schema().read_covariates(data)
+        if nonempty and not len(profiles.weight):
+            raise DataError("The table has no rows to average over.")
+        return profiles
+
+    def _units(
+        self, data: Any, treatment: Any, outcome: Any, design: Design | None = None
+    ) -> tuple[Units, np.ndarray, pd.Index]:
         """Rows with their treatment and outcome, their novelty and their index; for None, the training rows."""
         schema = self._schema()
         if data is not None:
-            return schema.read_units(data, treatment, outcome)
+            return schema.read_units(data, treatment, outcome, design)
         if treatment is not None or outcome is not None:
             raise DataError("treatment= and outcome= describe the rows of X, so pass X too.")
-        return self.units_, np.zeros(len(self.units_.y)), pd.RangeIndex(len(self.units_.y))
+        return self._training_units(), np.zeros(schema.rows), pd.RangeIndex(schema.rows)
 
 
 def check_weight(name: str, value: float) -> None:

@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from ppl_cf.effects.counterfactual import counterfactual_draws
-from ppl_cf.effects.diagnostics import Diagnostics, Summary
+from ppl_cf.effects import saving
+from ppl_cf.effects.counterfactual import counterfactuals
+from ppl_cf.effects.diagnostics.draws import to_arviz
+from ppl_cf.effects.diagnostics.summary import Digest, Summary
+from ppl_cf.effects.diagnostics.training import Training
 from ppl_cf.effects.estimator import Estimator, check_weight, fitting
-from ppl_cf.effects.posterior import Posterior, interval
-from ppl_cf.effects.saving import FORMAT
-from ppl_cf.effects.table import read_training
-from ppl_cf.errors import check_prob
+from ppl_cf.effects.fitted.posterior import Posterior
+from ppl_cf.effects.fitting.stages import Settings, fit_posterior
+from ppl_cf.effects.tables.fingerprint import Fingerprint
+from ppl_cf.effects.tables.roles import Design
+from ppl_cf.effects.tables.table import read_training
+from ppl_cf.errors import QueryError, check_prob
 from ppl_cf.progress import progress
 
 if TYPE_CHECKING:
@@ -24,13 +29,17 @@ class EffectModel(Estimator):
     """A Bayesian model of the outcome in every arm, on a learned representation of the covariates.
 
     It assumes that the covariates hold every common cause of treatment and outcome, and that the treatment
-    affects none of them. Effects on a binary outcome are differences in probability.
+    affects none of them. Effects are on the mean of the outcome, in its own units: for a binary one, in probability.
 
     With more than two arms, or labels that do not say which is the control, pass ``treated=`` and
     ``control=`` to the methods. Where a method's `X` is None, it uses the training rows.
 
     Parameters
     ----------
+    family : {"auto", "normal", "positive", "count", "binary"}
+        The outcome's distribution. "positive" is for amounts, which may be mostly zero. "auto" chooses from the data.
+    method : {"auto", "svi"}
+        "svi" fits the Pyro model alone. "auto" adds a search over terms, which finds thresholds and interactions.
     balance : float
         Weight, per row, of the discrepancy between the arms in the learned smooth features.
     seed : int, optional
@@ -55,13 +64,35 @@ class EffectModel(Estimator):
     'age'
     """
 
-    _shown = ("balance", "seed")
     posterior_: Posterior
 
-    def __init__(self, *, balance: float = 0.0, seed: int | None = None, progress_bar: bool = True):
-        self.balance, self.seed, self.progress_bar = balance, seed, progress_bar
+    def __init__(
+        self,
+        *,
+        family: str = "auto",
+        method: str = "auto",
+        balance: float = 0.0,
+        seed: int | None = None,
+        progress_bar: bool = True,
+    ):
+        self.family, self.method, self.balance = family, method, balance
+        self.seed, self.progress_bar = seed, progress_bar
 
-    def fit(self, X: Any, *, treatment: Any, outcome: Any, covariates: Sequence[Any] | None = None) -> Self:
+    @property
+    def _shown(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*(name for name in ("family", "method") if getattr(self, name) != "auto"), "balance", "seed")
+
+    def fit(
+        self,
+        X: Any,
+        *,
+        treatment: Any,
+        outcome: Any,
+        covariates: Sequence[Any] | None = None,
+        weights: Any = None,
+        cluster: Any = None,
+        propensity: Any = None,
+    ) -> Self:
         """Fit the model afresh.
 
         Parameters
@@ -72,6 +103,12 @@ class EffectModel(Estimator):
             The name of a column of `X`, or one value for each row.
         covariates : list of str, optional
             The columns to adjust for; by default, all the others.
+        weights : str or array, optional
+            Survey weights. Averages over a table use them wherever it has that column.
+        cluster : str or array, optional
+            The groups that rows come in, such as villages, or people who were measured often.
+        propensity : str, array, float or dict, optional
+            The known chance of treatment; with more than two arms, a dict of these by arm.
 
         Raises
         ------
@@ -86,10 +123,13 @@ class EffectModel(Estimator):
         EffectModel(balance=0.0, seed=0): drug on relief, fitted to 40 rows
         """
         check_weight("balance", self.balance)
-        schema, units = read_training(X, treatment, outcome, covariates)
+        settings = Settings(self.family, self.method, self.balance).checked()
+        schema, units = read_training(X, treatment, outcome, covariates, Design(weights, cluster, propensity))
         with fitting(self.seed) as rng, progress(None, "Fitting", self.progress_bar) as bar:
-            posterior = Posterior.fit(units.x, units.arm, schema.scaled(units.y), schema.binary, self.balance, rng, bar)
+            posterior = fit_posterior(schema, units, settings, rng, bar)
         self.schema_, self.units_, self.posterior_ = schema, units, posterior
+        self._digest: Digest | None = None
+        self._fingerprint = Fingerprint.of(units)
         return self
 
     def effect(self, X: Any = None, *, treated: Any = None, control: Any = None) -> np.ndarray:
@@ -114,8 +154,7 @@ class EffectModel(Estimator):
         >>> model.effect({"age": [30, 50]}).round(1)
         array([3., 5.])
         """
-        contrast = self._schema().arms.contrast(treated, control)
-        return self.schema_.unit * self.posterior_.effect(*self._covariates(X), contrast)
+        return self._means(self._contrast(treated, control), X)
 
     def effect_interval(
         self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
@@ -144,13 +183,42 @@ class EffectModel(Estimator):
         >>> (lower < [3, 5]) & ([3, 5] < upper)
         array([ True,  True])
         """
-        check_prob(prob)
-        contrast = self._schema().arms.contrast(treated, control)
-        x, novelty = self._covariates(X)
-        limits = np.empty((3, len(novelty)))
-        for rows, draws in self.posterior_.outcomes(x, novelty, self.posterior_.mixtures([contrast])):
-            limits[:, rows] = self._effect_interval(draws[0], prob)
-        return limits[1], limits[2]
+        return self._intervals(self._contrast(treated, control), X, prob)
+
+    def expected(self, X: Any = None, *, treatment: Any) -> np.ndarray:
+        """The posterior mean of each row's mean outcome under one treatment.
+
+        Parameters
+        ----------
+        X : DataFrame or array, optional
+            Covariates; by default, the training rows.
+        treatment
+            The label of an arm.
+
+        Returns
+        -------
+        ndarray
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> model.expected({"age": [30, 50]}, treatment=1).round(1)
+        array([3., 5.])
+        """
+        return self._means(self._arm(treatment), X)
+
+    def expected_interval(self, X: Any = None, prob: float = 0.9, *, treatment: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper limits of a credible interval for `expected`. Single outcomes scatter more widely.
+
+        Examples
+        --------
+        >>> age, drug = np.tile([30, 50], 20), np.repeat([0, 1], 20)
+        >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
+        >>> np.round(model.expected_interval({"age": [30]}, treatment=1), 1).tolist()
+        [[3.0], [3.0]]
+        """
+        return self._intervals(self._arm(treatment), X, prob)
 
     def ate(self, X: Any = None, *, treated: Any = None, control: Any = None) -> float:
         """The mean effect over the rows. Pass the treated rows for the effect on the treated.
@@ -173,8 +241,11 @@ class EffectModel(Estimator):
         >>> round(model.ate(), 1)
         4.0
         """
-        contrast = self._schema().arms.contrast(treated, control)
-        return float(self.schema_.unit * self.posterior_.effect(*self._covariates(X, nonempty=True), contrast).mean())
+        contrast = self._contrast(treated, control)
+        if X is None and self.units_ is None:
+            return float(self._average(contrast, X).mean())
+        x, novelty, weight = self._covariates(X, nonempty=True)
+        return float(np.average(self.posterior_.means(x, novelty, contrast[None])[0], weights=weight))
 
     def ate_interval(
         self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
@@ -204,10 +275,8 @@ class EffectModel(Estimator):
         True
         """
         check_prob(prob)
-        contrast = self._schema().arms.contrast(treated, control)
-        x, novelty = self._covariates(X, nonempty=True)
-        draws = self.posterior_.average_effects(x, novelty, [contrast], np.ones((1, len(novelty)), dtype=bool))
-        _, lower, upper = self._effect_interval(draws[0, 0], prob)
+        contrast = self._contrast(treated, control)
+        _, lower, upper = self.posterior_.interval(self._average(contrast, X), contrast, prob)
         return float(lower), float(upper)
 
     def counterfactual(
@@ -223,7 +292,8 @@ class EffectModel(Estimator):
         """Each unit's outcome under the other treatment, given the outcome it had.
 
         A unit is assumed to keep its noise, that is its rank among like units, in both arms. No data can test
-        that. For a binary outcome the result is the probability of the event.
+        that. A count or a zero leaves the rank open within a range, and the interval spans that too. For a binary
+        outcome the result is the probability of the event.
 
         Parameters
         ----------
@@ -249,21 +319,19 @@ class EffectModel(Estimator):
         [5.0]
         """
         check_prob(prob)
-        units, novelty, index = self._units(X, treatment, outcome)
-        schema, posterior, arms = self.schema_, self.posterior_, self.schema_.arms
+        units, novelty, index = self._units(X, treatment, outcome, Design())
+        arms = self.schema_.arms
         first, second = (
             (1, 0) if len(arms) == 2 and treated is None and control is None else arms.contrast(treated, control)
         )
-        other, y = np.where(units.arm == first, second, first), schema.scaled(units.y)
-        limits = np.empty((3, len(y)))
-        for rows, means in posterior.outcomes(units.x, novelty, np.eye(len(arms))):
-            draws = counterfactual_draws(means, posterior.noise, units.arm[rows], y[rows], other[rows], schema.binary)
-            limits[:, rows] = interval(draws, prob, (0, 1) if schema.binary else None)
-        result = pd.DataFrame(schema.origin + schema.unit * limits.T, index, ["mean", "lower", "upper"])
+        other = np.where(units.arm == first, second, first)
+        result = pd.DataFrame(
+            counterfactuals(self.posterior_, units, novelty, other, prob).T, index, ["mean", "lower", "upper"]
+        )
         return result if len(arms) == 2 else result.assign(treatment=np.array(arms.labels, dtype=object)[other])
 
     def summary(self, prob: float = 0.9, *, treated: Any = None, control: Any = None) -> Summary:
-        """The ATE and ATT of one contrast or of all, overlap, convergence, and what drives the effect.
+        """The ATE and ATT of one contrast or of all, overlap, a check of each part, and what drives the effect.
 
         Parameters
         ----------
@@ -275,7 +343,8 @@ class EffectModel(Estimator):
         Returns
         -------
         Summary
-            It prints as a report, and holds ``effects``, ``overlap``, ``drivers``, ``converged`` and ``notes``.
+            It prints as a report, and holds ``effects``, ``overlap``, ``drivers``, ``family``, ``converged``,
+            ``checks`` and ``notes``.
 
         Examples
         --------
@@ -285,12 +354,13 @@ class EffectModel(Estimator):
         {('1 vs 0', 'ATE'): 4.0, ('1 vs 0', 'ATT'): 4.0}
         """
         check_prob(prob)
-        return self._diagnostics().summary(self.schema_.arms.contrasts(treated, control), prob)
+        contrasts = self._schema().arms.contrasts(treated, control)
+        return self._digested().summary(self.schema_, self.posterior_, contrasts, prob)
 
     def to_arviz(self, *, treated: Any = None, control: Any = None, max_rows: int | None = None) -> Any:
         """Draws for ArviZ, over the training rows or a random `max_rows` of them.
 
-        The posterior holds ``ate``, ``effect`` and, for a continuous outcome, ``noise_sd``. The outcome appears
+        The posterior holds ``ate``, ``effect`` and, unless the outcome is binary, ``noise_sd``. The outcome appears
         in the groups ``posterior_predictive``, ``log_likelihood`` and ``observed_data``.
 
         Parameters
@@ -312,9 +382,9 @@ class EffectModel(Estimator):
         >>> model.to_arviz().posterior["effect"].shape
         (1, 512, 40)
         """
-        diagnostics, arms = self._diagnostics(), self.schema_.arms
+        training, arms = self._training(), self.schema_.arms
         contrasts = [arms.contrast(treated, control)] if len(arms) == 2 else arms.contrasts(treated, control)
-        return diagnostics.to_arviz(contrasts, max_rows)
+        return to_arviz(training, contrasts, max_rows)
 
     def plot(
         self,
@@ -353,18 +423,21 @@ class EffectModel(Estimator):
         >>> model.plot("effects", covariate="age").get_xlabel()
         'age'
         """
-        from ppl_cf.plots import effects
+        from ppl_cf.effects.diagnostics.figures import plot  # matplotlib is slow to import
 
         check_prob(prob)
-        return effects.plot(self._diagnostics(), kind, covariate, prob, treated, control, ax)
+        return plot(self._schema(), self.posterior_, self._training, kind, covariate, prob, treated, control, ax)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to one file, atomically. The file includes the encoded training rows.
+    def save(self, path: str | os.PathLike[str], *, with_rows: bool = False) -> None:
+        """Write the fitted model to one file, atomically.
 
         Parameters
         ----------
         path : str or Path
             The file to write or replace. No suffix is added.
+        with_rows : bool
+            Keep the encoded training rows too. Without them, the loaded model predicts for tables that it is given,
+            and shows its summary and its average effects.
 
         Examples
         --------
@@ -376,9 +449,13 @@ class EffectModel(Estimator):
         ...     [file.name for file in pathlib.Path(folder).iterdir()]
         ['model.npz']
         """
-        fitted = {"schema": self._schema(), "units": self.units_, "posterior": self.posterior_}
-        settings = {"balance": self.balance, "seed": self.seed, "progress_bar": self.progress_bar}
-        FORMAT.write(path, {"settings": settings, **fitted})
+        settings = {name: getattr(self, name) for name in ("family", "method", "balance", "seed", "progress_bar")}
+        saved = saving.Saved(settings, self._schema(), self.posterior_, None, self._digested(), self._fingerprint)
+        if with_rows:
+            saved = saved._replace(units=self._training_units())
+        elif self.units_ is not None:
+            saved = saved._replace(posterior=saving.without_rows(self.posterior_, self.units_.x))
+        saving.write(path, saved)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -405,20 +482,45 @@ class EffectModel(Estimator):
         >>> model = cf.EffectModel(seed=0).fit({"age": age}, treatment=drug, outcome=drug * age / 10)
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     model.save(pathlib.Path(folder, "model.npz"))
-        ...     cf.EffectModel.load(pathlib.Path(folder, "model.npz")).ate() == model.ate()
-        True
+        ...     round(cf.EffectModel.load(pathlib.Path(folder, "model.npz")).ate(), 1)
+        4.0
         """
-        content = FORMAT.read(path)
-        try:
-            model = cls(**content["settings"])
-            model.schema_, model.units_, model.posterior_ = content["schema"], content["units"], content["posterior"]
-            model._diagnostics().predictive(model.units_.take(np.arange(2)))  # the parts must fit together
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise FORMAT.damaged(path) from error
+        saved = saving.read(path)
+        model = cls(**saved.settings)
+        model.schema_, model.units_, model.posterior_ = saved.schema, saved.units, saved.posterior
+        model._digest, model._fingerprint = saved.digest, saved.fingerprint or Fingerprint.of(model._training_units())
         return model
 
-    def _diagnostics(self) -> Diagnostics:
-        return Diagnostics(self._schema(), self.units_, self.posterior_)
+    def _contrast(self, treated: Any, control: Any) -> np.ndarray:
+        pair = self._schema().arms.contrast(treated, control)
+        return self.posterior_.contrasts([pair])[0]
 
-    def _effect_interval(self, draws: np.ndarray, prob: float) -> np.ndarray:
-        return self.schema_.unit * interval(draws, prob, (-1, 1) if self.schema_.binary else None)
+    def _arm(self, label: Any) -> np.ndarray:
+        number = self._schema().arms.number(label) if np.ndim(label) == 0 else None
+        if number is None:
+            raise QueryError(f"treatment= takes the label of one arm here, such as {self.schema_.arms.labels[1]!r}.")
+        return self.posterior_.each_arm[number]
+
+    def _means(self, mixture: np.ndarray, data: Any) -> np.ndarray:
+        x, novelty, _ = self._covariates(data)
+        return self.posterior_.means(x, novelty, mixture[None])[0].clip(*self.posterior_.limits(mixture))
+
+    def _intervals(self, mixture: np.ndarray, data: Any, prob: float) -> tuple[np.ndarray, np.ndarray]:
+        check_prob(prob)
+        x, novelty, _ = self._covariates(data)
+        _, lower, upper = self.posterior_.intervals(x, novelty, mixture, prob)
+        return lower, upper
+
+    def _average(self, mixture: np.ndarray, data: Any) -> np.ndarray:
+        """Draws of the mean over the rows."""
+        if data is None and self.units_ is None:
+            return mixture @ self._digested().averages[:, 0]
+        x, novelty, weight = self._covariates(data, nonempty=True)
+        return self.posterior_.averages(x, novelty, mixture[None], weight[None])[0, 0]
+
+    def _training(self) -> Training:
+        return Training(self._schema(), self._training_units(), self.posterior_)
+
+    def _digested(self) -> Digest:
+        self._digest = self._digest or Digest.of(self._training())
+        return self._digest

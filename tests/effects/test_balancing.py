@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import ppl_cf as cf
 from ppl_cf.effects.balancing import nearest_opposite, objective
-from ppl_cf.effects.discrepancy import discrepancy
+from ppl_cf.effects.features.discrepancy import discrepancy
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(400, 3))

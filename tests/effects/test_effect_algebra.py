@@ -6,16 +6,18 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 import torch
-from scipy.sparse import csr_array
 from scipy.special import softmax
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, norm
 
 from ppl_cf.effects.counterfactual import counterfactual_draws
-from ppl_cf.effects.gram import Columns, Gram, Layer, head_loadings
-from ppl_cf.effects.sampler import AMPLITUDES, Block, Sampler, State
-from ppl_cf.effects.selection import Pool, Slots, term_scales
-from ppl_cf.effects.terms import Factor
-from ppl_cf.effects.variational import Batch, IntegratedLikelihood
+from ppl_cf.effects.features.terms import Factor
+from ppl_cf.effects.fitting.variational import Heads
+from ppl_cf.effects.searching.blocks import Block
+from ppl_cf.effects.searching.gram import Columns, Gram, Layer, head_loadings
+from ppl_cf.effects.searching.rows import decorrelated
+from ppl_cf.effects.searching.sampler import AMPLITUDES, Sampler, State
+from ppl_cf.effects.searching.selection import Pool, Slots, term_scales
+from ppl_cf.regression.families import Normal
 
 rng, ROWS = np.random.default_rng(0), 60
 FEATURES = np.vstack([np.ones(ROWS), rng.normal(size=(3, ROWS))])
@@ -59,12 +61,27 @@ def test_layer_evidence():
     assert found == pytest.approx(dense_evidence(COLUMNS))
 
 
-def test_integrated_likelihood_and_its_gradient():
-    spread = [csr_array((load, (COLUMNS.feature, np.arange(5)))) for load in LOADINGS[COLUMNS.head].T]
-    batch = Batch(None, None, ARM, TARGET, WEIGHT)
-    inputs = [torch.tensor(a, requires_grad=True) for a in (FEATURES, np.log(COLUMNS.scale), np.log(NOISE) / 2)]
-    assert IntegratedLikelihood.apply(*inputs, spread, batch).item() == pytest.approx(dense_evidence(COLUMNS))
-    assert torch.autograd.gradcheck(lambda *a: IntegratedLikelihood.apply(*a, spread, batch), inputs)
+def test_the_guide_for_the_heads_is_their_exact_posterior():
+    """Then the ELBO is the evidence: in every draw, and on average with the divergence in closed form."""
+    heads = Heads(Layer(gram(), LOADINGS, NOISE, COLUMNS))
+    prior = torch.distributions.Independent(torch.distributions.Normal(0, torch.tensor(COLUMNS.scale).float()), 1)
+    draws = heads.rsample()[:, 0]
+    means = draws.numpy() @ (FEATURES[COLUMNS.feature] * LOADINGS[COLUMNS.head][:, ARM])
+    fit = norm.logpdf(TARGET, means, np.sqrt(NOISE[ARM] / WEIGHT)).sum(1) + ROWS * np.log(2 * np.pi) / 2
+    elbo = fit + (prior.log_prob(draws) - heads.log_prob(draws)).numpy()
+    assert elbo == pytest.approx(dense_evidence(COLUMNS), abs=1e-3)
+    dense = torch.distributions.MultivariateNormal(heads.loc, heads.root.T @ heads.root)
+    dense_prior = torch.distributions.MultivariateNormal(prior.mean, torch.diag(prior.variance))
+    divergence = torch.distributions.kl_divergence
+    assert divergence(heads, prior).item() == pytest.approx(divergence(dense, dense_prior).item(), rel=1e-4)
+
+
+def test_decorrelated_rows_give_generalised_least_squares():
+    starts = np.array([0, 1, 7, 30])
+    cell = np.searchsorted(starts, np.arange(ROWS), side="right")
+    covariance = np.diag(1 / WEIGHT) + 0.4 * (cell == cell[:, None])
+    features = decorrelated(FEATURES, starts, WEIGHT, 0.4)
+    assert np.allclose((features * WEIGHT) @ features.T, FEATURES @ np.linalg.solve(covariance, FEATURES.T))
 
 
 def test_slots_visit_each_set_of_terms_as_often_as_its_posterior():
@@ -89,7 +106,7 @@ def test_slots_visit_each_set_of_terms_as_often_as_its_posterior():
 
 def test_a_block_takes_each_amplitude_as_often_as_its_posterior():
     arm, profile = np.zeros(ROWS, int), np.array([1.0, 0.5])
-    block = Block("block", np.array([2, 3]), profile[None], cost=0.5, family="block", price=0.5)
+    block = Block("block", np.array([2, 3]), profile[None], cost=0.5, price=0.5)
     scores = [
         dense_evidence(beside_constant([2, 3], a * profile), arm) - 1 - np.log(len(AMPLITUDES)) for a in AMPLITUDES
     ]
@@ -105,6 +122,9 @@ def test_a_block_takes_each_amplitude_as_often_as_its_posterior():
 
 
 def test_a_unit_keeps_its_quantile():
-    means, scales = np.array([1.0, 10.0])[:, None, None] * np.ones((2, 2, 1)), np.array([[1.0], [3.0]])
-    draws = counterfactual_draws(means, scales, np.array([0, 1]), np.array([3.0, 7.0]), np.array([1, 0]), False)
-    assert draws[:, 0].tolist() == [16, 0]
+    def mechanism(arm):
+        mean, scale = torch.tensor([[1.0, 10.0], [1.0, 3.0]])[:, arm, None]
+        return Normal(), [mean, scale.log(), *torch.zeros(3)]
+
+    draws = counterfactual_draws(mechanism, np.array([0, 1]), np.array([3.0, 7.0]), np.array([1, 0]))
+    assert draws[:, 0].tolist() == pytest.approx([16, 0], abs=1e-5)

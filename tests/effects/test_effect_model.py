@@ -177,7 +177,7 @@ def test_a_sum_of_curves_is_recovered_and_survives_saving(tmp_path):
     model = fit(x, t, t * effect + rng.normal(0, 0.5, 700))
     assert rms(model.effect() - effect) < 0.33 * effect.std()
     model.save(tmp_path / "model")
-    assert np.array_equal(cf.EffectModel.load(tmp_path / "model").effect(), model.effect())
+    assert np.array_equal(cf.EffectModel.load(tmp_path / "model").effect(x), model.effect())
 
 
 def test_an_effect_on_the_log_of_a_skewed_covariate():
@@ -206,7 +206,7 @@ def test_one_mistyped_outcome_widens_the_interval_but_leaves_the_estimate(clinic
 
 
 def test_rows_beyond_the_search_sample_still_count(monkeypatch):
-    monkeypatch.setattr("ppl_cf.effects.fitting.SEARCH_ROWS", 1200)
+    monkeypatch.setattr("ppl_cf.effects.searching.rows.SEARCH_ROWS", 1200)
     rng = np.random.default_rng(0)
     x, t = rng.normal(size=(12_000, 2)), rng.integers(2, size=12_000)
     model, error = fit(x, t, x[:, 0] + t + rng.normal(size=12_000)), 2 / np.sqrt(12_000)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppl_cf as cf
-from ppl_cf.effects.table import read_training
+from ppl_cf.effects.tables.table import read_training
 
 rng, ROWS = np.random.default_rng(0), 120
 CLEAN = pd.DataFrame(

@@ -1,41 +1,25 @@
 """Average over what the last layer holds: which products, which smooth blocks, and how much noise."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax
 
-from ppl_cf.effects.gram import SHARED, Columns, Gram, Layer
-from ppl_cf.effects.selection import Pool, Slots, Term, term_scales
+from ppl_cf.effects.priors import PRIORS
+from ppl_cf.effects.searching.blocks import Block
+from ppl_cf.effects.searching.gram import SHARED, Columns, Gram, Layer
+from ppl_cf.effects.searching.selection import Pool, Slots, Term, term_scales
 
-AMPLITUDES = np.geomspace(0.01, 5, 14)
-_LOG_FAINT = log_softmax(-(np.log(AMPLITUDES / 0.15) ** 2) / 3)  # the prior on the amplitude of an expected block
-# Prior scales for a direction's entries, and pseudo-counts of each: a direction may be sparse or dense.
-TILT_SCALES, _TILT_COUNTS = np.array([0.002, 0.06, 0.14, 0.3, 0.7]), np.array([1.5, 0.3, 0.3, 0.5, 0.5])
+AMPLITUDES = np.geomspace(*PRIORS.amplitudes, 14)
+_LOG_FAINT = log_softmax(-(np.log(AMPLITUDES / PRIORS.faint_amplitude) ** 2) / 3)  # for an expected block
+TILT_SCALES = np.array(PRIORS.tilt_scales)
 # Most blocks stay off, and weighing them is most of a sweep. So one with such log odds is seldom weighed again.
 _HOPELESS, _SECOND_LOOK = -8.0, 0.15
+# How often a block tries another head, by whether it is small: a large one is dear to weigh, and seldom moves.
+_SMALL_BLOCK, _SMALL_MOVE_RATE, _LARGE_MOVE_RATE = 30, 2.0, 0.3
 
-
-class Block(NamedTuple):
-    """Features that enter a head together, under one amplitude.
-
-    `profiles` lists the choices of relative prior scales, as (choices, features). `cost` is minus the log
-    prior odds of being on. Blocks of one `family` rest on the same learned parameters, whose `price` in nats
-    is paid once; without it, features that were fitted to noise would look like a discovery. A steep
-    curve stays out of the contrast head, where it would bend one arm to mirror the other. A block that
-    is `expected` in the effect has even odds there while nothing else is: few effects are exactly constant, and
-    intervals must allow for variation too faint to prove.
-    """
-
-    name: str
-    features: np.ndarray
-    profiles: np.ndarray
-    cost: float
-    family: str = ""
-    price: float = 0.0
-    in_contrast: bool = True
-    expected: bool = False
+Placement = tuple[Hashable, int]  # a block's name, and a head
 
 
 @dataclass
@@ -47,7 +31,7 @@ class State:
 
     noise: np.ndarray
     terms: list[Term] = field(default_factory=list)
-    on: dict[tuple[str, int], tuple[int, float]] = field(default_factory=dict)
+    on: dict[Placement, tuple[int, float]] = field(default_factory=dict)
     tilts: list[np.ndarray] = field(default_factory=list)
 
 
@@ -67,7 +51,7 @@ class Sampler:
         self.gram, self.loadings, self.fixed, self.pool = gram, loadings, fixed, pool
         self.blocks = {block.name: block for block in blocks}
         self.state, self.rng, self.thinness = state, rng, gram.thinness(loadings)
-        self.hopeless: set[tuple[str, int]] = set()
+        self.hopeless: set[Placement] = set()
         state.on = {key: choice for key, choice in state.on.items() if key[0] in self.blocks}
 
     def layer(self, with_terms: bool = True) -> Layer:
@@ -89,7 +73,7 @@ class Sampler:
     def log_posterior(self) -> float:
         """Of the present state, up to a constant."""
         on = [(self.blocks[name], head) for name, head in self.state.on]
-        prices = {block.family: block.price for block, _ in on}
+        prices = {block.source: block.price for block, _ in on}
         costs = sum(self._cost(block, head) + 1 for block, head in on) + sum(prices.values())
         return self.layer().log_evidence() + self.pool.log_prior(self.state.terms) - costs
 
@@ -145,7 +129,7 @@ class Sampler:
         for j, (sizes, entry) in enumerate(entries):
             before, through = sizes[entry], covariance[j].copy()
             total = max(1 / through[j] - precisions[before], 0) + precisions
-            counts = np.bincount(np.delete(sizes, entry), minlength=len(total)) + _TILT_COUNTS
+            counts = np.bincount(np.delete(sizes, entry), minlength=len(total)) + PRIORS.tilt_counts
             log_odds = ((mean[j] / through[j]) ** 2 / total - np.log(total / precisions)) / 2 + np.log(counts)
             sizes[entry] = (log_odds + self.rng.gumbel(size=len(total))).argmax()
             if change := precisions[sizes[entry]] - precisions[before]:
@@ -153,19 +137,13 @@ class Sampler:
                 mean -= step * mean[j]
                 covariance -= np.outer(step, through)
 
-    def draw_noise(self, layer: Layer, count: int) -> np.ndarray:
-        """Each arm's noise variance, as (arms, count), under a weak pull towards the pooled one."""
-        rows = self.gram.rows
-        error = self.gram.squared_error(layer.by_arm(layer.mean + layer.deviations(1, self.rng)[:, 0]))
-        noise = (error + 6 * error.sum() / rows.sum()) / self.rng.chisquare(rows + 6, (count, len(rows)))
-        return np.maximum(noise.T, max(1e-6, 1e-9 * rows.sum()))  # keeps Cholesky factors sound
-
     def _evidence_if_off(self, layer: Layer, block: Block, head: int) -> tuple[np.ndarray, np.ndarray]:
         """The information and shift that the data give a block's weights, with the rest integrated out."""
         load, span = self.loadings[head], slice(block.features[0], block.features[-1] + 1)
-        cross = np.einsum("a,aij->ij", load, layer.cross(span))
+        arms = np.flatnonzero(load)
+        cross = np.einsum("a,aij->ij", load[arms], layer.cross(span, arms))
         known = layer.whiten(cross)
-        own = np.einsum("a,aij->ij", load**2 / layer.noise, self.gram.xx[:, span, span])
+        own = np.einsum("a,aij->ij", (load**2 / layer.noise)[arms], self.gram.xx[arms, span, span])
         return own - known.T @ known, (load / layer.noise) @ self.gram.xy[:, span] - layer.mean @ cross
 
     def _evidence_if_on(self, layer: Layer, span: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -181,7 +159,9 @@ class Sampler:
         on = self.state.on
         for name, head in list(on) if len(self.loadings) > 1 else []:
             block = self.blocks[name]
-            if self.rng.random() < share * (2 if len(block.features) < 30 else 0.3):
+            if self.rng.random() < share * (
+                _SMALL_MOVE_RATE if len(block.features) < _SMALL_BLOCK else _LARGE_MOVE_RATE
+            ):
                 del on[name, head]
                 layer, free = self.layer(), [other for other in self._heads(block) if (name, other) not in on]
                 log_odds = np.array([self._log_odds(block, h, *self._evidence_if_off(layer, block, h)) for h in free])
@@ -190,10 +170,10 @@ class Sampler:
                 on[name, free[place]] = profile, float(AMPLITUDES[amplitude])
 
     def _choose(
-        self, block: Block, key: tuple[str, int], information: np.ndarray, shift: np.ndarray
+        self, block: Block, key: Placement, information: np.ndarray, shift: np.ndarray
     ) -> tuple[int, float] | None:
         log_odds = self._log_odds(block, key[1], information, shift)
-        if not any(self.blocks[other[0]].family == block.family for other in self.state.on if other != key):
+        if not any(self.blocks[other[0]].source == block.source for other in self.state.on if other != key):
             log_odds -= block.price
         (self.hopeless.add if log_odds.max() < _HOPELESS else self.hopeless.discard)(key)
         choice = int((np.append(log_odds, 0) + self.rng.gumbel(size=log_odds.size + 1)).argmax())

@@ -65,7 +65,7 @@ class Arms:
 
     def contrast(self, treated: Any, control: Any) -> tuple[int, int]:
         """The numbers of the treated and the control arm."""
-        first, second = self._number(treated), self._number(control)
+        first, second = self.number(treated), self.number(control)
         if len(self) == 2 and first is None and (second is not None or self.has_control):
             first = 1 - (second or 0)
         if first is not None and second is None and (len(self) == 2 or self.has_control):
@@ -88,7 +88,7 @@ class Arms:
     def describe(self, contrast: tuple[int, int]) -> str:
         return "{} vs {}".format(*(self.labels[arm] for arm in contrast))
 
-    def _number(self, label: Any) -> int | None:
+    def number(self, label: Any) -> int | None:
         number = cells.find(label, self.labels)
         if label is not None and number is None:
             raise QueryError(f"There is no arm {label!r}. {suggestion(label, self.labels)}")

@@ -134,6 +134,11 @@ class Covariates:
             )
         return cls(list(read), columns, {name: why for name, why in read.items() if isinstance(why, str)})
 
+    @property
+    def width(self) -> int:
+        """Of the encoded table, which has a column of zeros if it has no other."""
+        return max(sum(column.width for column in self.columns), 1)
+
     def spans(self) -> dict[str, slice]:
         """Where each column lies among the encoded ones."""
         ends = np.cumsum([column.width for column in self.columns]).tolist()
@@ -145,7 +150,7 @@ class Covariates:
         for name in spans:
             if name not in frame.columns:
                 raise DataError(f"The table lacks the covariate {name!r}. The model needs {listing(spans)}.")
-        x = np.zeros((max(sum(column.width for column in self.columns), 1), len(frame)), dtype=np.float32)
+        x = np.zeros((self.width, len(frame)), dtype=np.float32)
         novelty = np.zeros(len(frame))
         for column in self.columns:
             values, new = column.encode(frame[column.name])
@@ -169,7 +174,8 @@ def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical |
         distinct = np.unique(values)
         if len(distinct) == 1:
             return "empty" if np.isnan(distinct[0]) else "constant"
-        if len(distinct) == len(values) and (distinct == distinct.round()).all() and not chosen:
+        dates = holds_dates(column[~np.isnan(values)])
+        if len(distinct) == len(values) and (distinct == distinct.round()).all() and not (chosen or dates):
             if named_as_id:
                 return "an identifier"
             if len(values) >= 50 and np.ptp(distinct) < 1.5 * len(values):
@@ -177,7 +183,7 @@ def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical |
                     f"Column {name!r} numbers the rows, so it looks like an identifier. Drop it; or, if it is a "
                     "real measurement, list it with the others in covariates=."
                 )
-        return replace(Numeric.of(name, values), dates=holds_dates(column[~np.isnan(values)]))
+        return replace(Numeric.of(name, values), dates=dates)
     codes, spellings = labels(column, name)
     if np.ptp(codes) == 0:
         return "constant"

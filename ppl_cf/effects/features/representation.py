@@ -1,19 +1,24 @@
 """Phi(x): every feature of a fitted model, and the posterior draws of the weights on them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
 import torch
+from scipy.linalg import lapack, solve_triangular
+from scipy.special import ndtr
 
-from ppl_cf.effects import smooth, terms
-from ppl_cf.effects.terms import Product
+from ppl_cf.effects.features import smooth, terms
+from ppl_cf.effects.features.terms import Product
 
 WAVES = 18
 CHUNK = 2048
 BUMPS = np.linspace(-2.2, 2.2, 5)
 SLOPE_GRID = np.linspace(-10, 10, 801)
+_CURVE_MARGIN, MAX_PROJECTION = 0.7, 8.0  # how far a curve goes on past the last row, and at most
+_LEAST_CANDIDATES = 500  # for a kernel's centres
+_ROWS_A_QUANTILE = 5  # made-up points take their values from means of at least so many rows
 
 
 @dataclass
@@ -24,6 +29,32 @@ class Kernel:
     relevance: np.ndarray
     centres: np.ndarray
     whitener: np.ndarray
+    centres_are_rows: bool = False
+
+    @classmethod
+    def spanning(cls, x: np.ndarray, relevance: np.ndarray, most: int, rng: np.random.Generator) -> "Kernel":
+        """Choose centres that span the rows in this metric, by a pivoted Cholesky factor."""
+        columns = np.flatnonzero(relevance >= min(0.7 / len(relevance), relevance.max()))  # the rest hardly count
+        count = max(_LEAST_CANDIDATES, 4 * most)
+        points = made_up_points(x[columns], count, rng)
+        inner = smooth.kernel(*map(torch.tensor, (points, points, relevance[columns]))).numpy()
+        root, order, rank, _ = lapack.dpstrf(inner, tol=1e-5, lower=True)
+        rank = min(rank, 2 * most)
+        whitener = solve_triangular(root[:rank, :rank], np.eye(rank), lower=True)
+        # Keep the principal components, which say as much with fewer features.
+        spanned = np.tril(root)[:, :rank]
+        variance, axes = np.linalg.eigh(spanned.T @ spanned)
+        kept = axes[:, variance > 1e-6 * variance[-1]][:, -most:]
+        return cls(columns, relevance[columns], points[:, order[:rank] - 1], kept.T @ whitener)
+
+    def recentred(self, x: np.ndarray, rng: np.random.Generator) -> "Kernel":
+        """Nearly the same features, from new centres, by least squares at many made-up points."""
+        points = made_up_points(x, 8 * _LEAST_CANDIDATES, rng)
+        points[:, ::4] *= 1.5  # the features must hold at the edges too
+        centres = points[self.columns, : 2 * _LEAST_CANDIDATES]
+        basis = replace(self, centres=centres, whitener=np.eye(centres.shape[1]))(points)
+        whitener = np.linalg.solve(basis @ basis.T + 1e-8 * np.eye(len(basis)), basis @ self(points).T).T
+        return Kernel(self.columns, self.relevance, centres, whitener)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         arrays = self.centres, x[self.columns], self.relevance
@@ -60,6 +91,14 @@ class Curve:
     limits: np.ndarray
     tilted: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))
     slopes: np.ndarray = field(default_factory=lambda: np.zeros((0, len(SLOPE_GRID))))
+
+    @classmethod
+    def along(cls, direction: np.ndarray, rate: float, x: np.ndarray) -> "Curve":
+        """Scaled so that the rows' projections have unit spread."""
+        z = direction @ x
+        spread = z.std() + 1e-9
+        limits = np.array([z.min() / spread - _CURVE_MARGIN, z.max() / spread + _CURVE_MARGIN])
+        return cls(direction / spread, float(rate), limits.clip(-MAX_PROJECTION, MAX_PROJECTION))
 
     def project(self, x: np.ndarray) -> np.ndarray:
         return np.clip(self.direction @ x, *self.limits)
@@ -157,10 +196,11 @@ class Surface:
         return Surface(phi, self.weights[:, kept])
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        """For a surface with one arm and one draw, its value at each row."""
-        return np.concatenate(
-            [x[0, :0], *(self(x[:, rows].astype(float), np.eye(1))[0, :, 0] for rows in chunks(0, x.shape[1]))]
-        )
+        """For a surface with one draw, its value as (arms, rows)."""
+        values = np.empty((len(self.weights), x.shape[1]))
+        for rows in chunks(0, x.shape[1]):
+            values[:, rows] = self(x[:, rows].astype(float), np.eye(len(values)))[..., 0]
+        return values
 
 
 @dataclass
@@ -174,11 +214,30 @@ class Ensemble:
         return np.concatenate([surface(inputs, mixtures) for surface in self.surfaces], axis=2)
 
     def mean(self, inputs: np.ndarray, mixtures: np.ndarray) -> np.ndarray:
-        """The mean of those draws, at a fraction of their cost."""
-        means = [
-            Surface(s.representation, s.weights.mean(2, keepdims=True))(inputs, mixtures)[..., 0] for s in self.surfaces
-        ]
-        return np.average(means, axis=0, weights=[surface.weights.shape[2] for surface in self.surfaces])
+        """The mean of those draws as (mixtures, rows, 1), at a fraction of their cost."""
+        total = sum(surface.weights.shape[2] for surface in self.surfaces)
+        shares = (Surface(s.representation, s.weights.sum(2, keepdims=True) / total) for s in self.surfaces)
+        return np.sum([share(inputs, mixtures) for share in shares], axis=0)
+
+    def widen(self, factor: float) -> None:
+        """Spread each surface's draws about their mean, in place."""
+        for surface in self.surfaces:
+            surface.weights += (factor - 1) * (surface.weights - surface.weights.mean(2, keepdims=True))
+
+
+def made_up_points(x: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Points like the rows, as (columns, count), that are none of them: a saved model must not hold its patients.
+
+    They come from a Gaussian copula, and so tell only the columns' correlations and their coarse quantiles.
+    """
+    x = x[:, rng.permutation(x.shape[1])[: 4 * _LEAST_CANDIDATES]]
+    centred = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-9)
+    variance, axes = np.linalg.eigh(centred @ centred.T / x.shape[1])
+    levels = ndtr((axes * np.sqrt(variance.clip(min=0))) @ rng.standard_normal((len(x), count)))
+    starts = np.arange(max(x.shape[1] // _ROWS_A_QUANTILE, 1)) * _ROWS_A_QUANTILE
+    quantiles = np.add.reduceat(np.sort(x, axis=1), starts, axis=1) / np.diff(starts, append=x.shape[1])
+    grid = (np.arange(len(starts)) + 0.5) / len(starts)
+    return np.array([np.interp(level, grid, values) for level, values in zip(levels, quantiles, strict=True)])
 
 
 def chunks(start: int, stop: int) -> Iterator[slice]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_solve, cholesky, solve_triangular
 
+from ppl_cf.effects.priors import PRIORS
+
 SHARED = 0
 
 
@@ -32,8 +34,10 @@ class Gram(NamedTuple):
     def empty(cls, arms: int, features: int) -> "Gram":
         return cls(np.zeros((arms, features, features)), *np.zeros((2, arms, features)), *np.zeros((2, arms)))
 
-    def add(self, arm: int, features: np.ndarray, target: np.ndarray, weight: np.ndarray) -> None:
-        """Count in some rows of one arm, in place. `features` is (features, rows)."""
+    def add(
+        self, arm: int, features: np.ndarray, target: np.ndarray, weight: np.ndarray, rows: float | None = None
+    ) -> None:
+        """Count in some rows of one arm, in place. `features` is (features, rows), and they count as `rows` rows."""
         root = np.sqrt(weight)
         features, target = features * root, target * root
         self.xx[arm] += features @ features.T
@@ -41,7 +45,7 @@ class Gram(NamedTuple):
         features *= features
         self.x4[arm] += np.einsum("ij,ij->i", features, features)
         self.yy[arm] += target @ target
-        self.rows[arm] += len(target)
+        self.rows[arm] += len(target) if rows is None else rows
 
     def thinness(self, loadings: np.ndarray) -> np.ndarray:
         """A cost in nats, as (heads, features), for resting on few rows.
@@ -49,7 +53,7 @@ class Gram(NamedTuple):
         Such a feature is more likely to fit outliers than a pattern, and extrapolates wildly.
         """
         rows = (loadings**2 @ self.xx.diagonal(0, 1, 2)) ** 2 / (loadings**4 @ self.x4 + 1e-300)
-        return 40 / np.maximum(rows, 1)
+        return PRIORS.thin_feature_cost / np.maximum(rows, 1)
 
     def squared_error(self, weights: np.ndarray) -> np.ndarray:
         """Each arm's sum of squared residuals, for weights as (arms, features)."""
@@ -92,9 +96,10 @@ class Layer:
         self.root = cholesky(precision.T, lower=True, overwrite_a=True, check_finite=False)
         self.mean = cho_solve((self.root, True), self.shift, check_finite=False)
 
-    def cross(self, features: slice) -> np.ndarray:
-        """Each weight's products with some features, as (arms, weights, features)."""
-        return self.gram.xx[:, self.columns.feature, features] * (self.load / self.noise[:, None])[..., None]
+    def cross(self, features: slice, arms: np.ndarray) -> np.ndarray:
+        """Each weight's products with some features in some arms, as (arms, weights, features)."""
+        products = self.gram.xx[arms[:, None], self.columns.feature, features]
+        return products * (self.load[arms] / self.noise[arms, None])[..., None]
 
     def whiten(self, values: np.ndarray) -> np.ndarray:
         """Multiply by the inverse root of the precision."""
@@ -111,6 +116,13 @@ class Layer:
         for arm, load in enumerate(self.load):
             np.add.at(total[arm], self.columns.feature, (values.T * load).T)
         return total
+
+    def draw_noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Each arm's noise variance, as (arms, count), under a weak pull towards the pooled one."""
+        rows, pull = self.gram.rows, PRIORS.pooled_noise_rows
+        error = self.gram.squared_error(self.by_arm(self.mean + self.deviations(1, rng)[:, 0]))
+        noise = (error + pull * error.sum() / rows.sum()) / rng.chisquare(rows + pull, (count, len(rows)))
+        return np.maximum(noise.T, 1e-9 * rows.sum())  # keeps Cholesky factors sound
 
     def log_evidence(self) -> float:
         """The log likelihood with the weights integrated out, up to a constant."""

@@ -35,5 +35,12 @@ def kernel(centres: torch.Tensor, x: torch.Tensor, relevance: torch.Tensor) -> t
     return exponent.clamp(min=-30.0).exp()
 
 
+def whitener(centres: torch.Tensor, relevance: torch.Tensor) -> torch.Tensor:
+    """The matrix that turns the kernel at some centres into features with independent weights, in float64."""
+    inner = kernel(centres.double(), centres.double(), relevance.double())
+    identity = torch.eye(len(inner), dtype=inner.dtype)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(inner + 1e-4 * identity), identity, upper=False)
+
+
 def _frequencies(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.arange(1, count + 1, dtype=dtype) * (math.pi / (2 * _BOX))

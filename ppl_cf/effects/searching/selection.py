@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.blas import dger
 
-from ppl_cf.effects.gram import Layer
-from ppl_cf.effects.terms import Product, pack
+from ppl_cf.effects.features.terms import Product, pack
+from ppl_cf.effects.priors import PRIORS
+from ppl_cf.effects.searching.gram import Layer
 
-MAX_TERMS = 150
+MAX_TERMS = 150  # a sweep's time grows with their square
 
 
 def term_scales(noise: np.ndarray) -> np.ndarray:
     """Prior standard deviations of a term's weight: small beside the noise, or large beside the outcome."""
-    return np.array([0.25 * np.sqrt(noise.mean()), 0.7])
+    return np.array([PRIORS.small_term * np.sqrt(noise.mean()), PRIORS.large_term])
 
 
 class Term(NamedTuple):
@@ -38,15 +39,15 @@ class Pool:
         self.place = {product: place for place, product in enumerate(products)}
         self.log_shape = np.array(log_prior, dtype=float) - math.log(2) - thinness
         self.columns = pack(products)[:, :, 0].astype(int).T
-        self.head_rate = np.array([1.0] + [0.5 / max(len(thinness) - 1, 1)] * (len(thinness) - 1))
+        self.head_rate = np.array([1.0] + [PRIORS.arms_term_share / max(len(thinness) - 1, 1)] * (len(thinness) - 1))
 
     def log_odds(self, places: np.ndarray, heads: np.ndarray) -> np.ndarray:
         """Log prior odds of each candidate, as (heads, products), beside the given terms."""
         # A missing factor has column -1, which is the extra count at the end.
         uses = np.bincount(self.columns[:, places].ravel() % (self.covariates + 1), minlength=self.covariates + 1)
-        urn = uses[:-1] + 6.0 / self.covariates
+        urn = uses[:-1] + PRIORS.fresh_covariates / self.covariates
         log_share = np.append(np.log(urn / urn.sum()), 0.0)
-        rate = 1.6 * (np.bincount(heads, minlength=len(self.head_rate)) + self.head_rate)
+        rate = PRIORS.term_rate * (np.bincount(heads, minlength=len(self.head_rate)) + self.head_rate)
         return np.log(rate)[:, None] + (self.log_shape + log_share[self.columns].sum(0))
 
     def log_prior(self, terms: Sequence[Term]) -> float:
@@ -68,8 +69,9 @@ class Slots:
 
         # Integrate out the fixed weights. `left` is what remains of each candidate's squared norm and `match`
         # of its product with the target; `_fill` and `_empty` keep them so as terms come and go.
-        self.known = np.array([layer.whiten(cross) for cross in layer.cross(slice(-self.width, None))])
-        explained = np.einsum("ha,hb,abj->hj", *[self.loadings] * 2, np.einsum("aij,bij->abj", *[self.known] * 2))
+        crosses = layer.cross(slice(-self.width, None), np.arange(len(layer.noise)))
+        self.known = np.array([layer.whiten(cross) for cross in crosses])
+        explained = (np.tensordot(self.loadings, self.known, 1) ** 2).sum(1)
         self.left = ((self.per_noise * self.loadings) @ self.xx.diagonal(0, 1, 2) - explained).ravel()
         fitted = layer.whiten(layer.shift) @ self.known
         self.match = (self.per_noise @ gram.xy[:, -self.width :] - self.loadings @ fitted).ravel()

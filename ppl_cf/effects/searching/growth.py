@@ -6,13 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from ppl_cf.effects import terms
-from ppl_cf.effects.terms import ABOVE, BELOW, LINEAR, MAX_FACTORS, POWERS, SHAPES, STEPS, Factor, Product
+from ppl_cf.effects.features import terms
+from ppl_cf.effects.features.terms import ABOVE, BELOW, LINEAR, MAX_FACTORS, POWERS, SHAPES, STEPS, Factor, Product
+from ppl_cf.effects.priors import PRIORS
 
-MAX_KNOTS = 1024
-MAX_PARENTS = 64
-# Prior odds of one, two and three factors, times the number of orders in which they can be written.
-_DEPTH_ODDS = (0.6, 0.3 * 2, 0.1 * 6)
+MAX_KNOTS, MAX_PARENTS = 1024, 64
+_FRESH_PARENTS, _FRESH_STEPS = 20, 8
+# Close knots are near copies, and few of them are on offer at once, so the prior counts only so many.
+_DISTINCT_STEPS, _DISTINCT_KNOTS = 16, 6
+# Quantiles at which knots are first tried. Later rounds move them.
+_STEP_LEVELS, _KNOT_LEVELS = (0.04, 0.12, 0.25, 0.38, 0.5, 0.62, 0.75, 0.88, 0.96), (0.2, 0.5, 0.8)
+_KNOT_MOVES = (0.1, 0.5)  # a short and a long one, in standard deviations
+_DEPTH_HANDICAP = 2.0  # nats for each factor, so that simple candidates reach the pool first
 
 
 class Grower:
@@ -31,11 +36,10 @@ class Grower:
 
     def log_prior(self, product: Product) -> float:
         """The log prior of a product's depth, shapes and knots, given its columns."""
-        total = math.log(_DEPTH_ODDS[len(product) - 1])
+        total = math.log(PRIORS.depth_odds[len(product) - 1] * math.factorial(len(product)))  # in any order
         for column, shape, _ in product:
             knots = len(self.knots[column])
-            # Close knots are near copies, and few of them are on offer at once, so they count as one.
-            places = 1 if shape in POWERS else min(knots, 16 if shape in STEPS else 6)
+            places = 1 if shape in POWERS else min(knots, _DISTINCT_STEPS if shape in STEPS else _DISTINCT_KNOTS)
             total += math.log(0.5 if knots == 1 else SHAPES[shape].share / places)
         return total
 
@@ -62,10 +66,10 @@ class Grower:
             return np.unique(knots[np.minimum(places, len(knots) - 1)]).tolist()
 
         atoms = [Factor(column, shape) for shape in POWERS]
-        atoms += [Factor(column, ABOVE, knot) for knot in at(0.04, 0.12, 0.25, 0.38, 0.5, 0.62, 0.75, 0.88, 0.96)]
+        atoms += [Factor(column, ABOVE, knot) for knot in at(*_STEP_LEVELS)]
         if len(knots) > 3:
             shapes = (terms.RISE, terms.FALL, terms.BUMP)
-            atoms += [Factor(column, shape, knot) for shape in shapes for knot in at(0.2, 0.5, 0.8)]
+            atoms += [Factor(column, shape, knot) for shape in shapes for knot in at(*_KNOT_LEVELS)]
             if knots[-1] > -2 * knots[0]:  # a long upper tail, as of incomes and counts
                 atoms.append(Factor(column, terms.LOG, float(knots[0])))
         return atoms
@@ -76,8 +80,8 @@ class Grower:
         parts += [_without(product, place) for product in kept for place in range(len(product))]
         # Fresh parents find an interaction whose covariates do nothing alone.
         fresh: list[Product] = [(self.atoms[first],) for first in self.first_atoms]
-        fresh += self._some([(atom,) for atom in self.atoms if atom.shape == ABOVE], 8)
-        parents = list(dict.fromkeys([(), *self._some(parts, MAX_PARENTS), *self._some(fresh, 20)]))
+        fresh += self._some([(atom,) for atom in self.atoms if atom.shape == ABOVE], _FRESH_STEPS)
+        parents = list(dict.fromkeys([(), *self._some(parts, MAX_PARENTS), *self._some(fresh, _FRESH_PARENTS)]))
 
         values = terms.evaluate(parents, self.single)
         matched = values * (weight * residual).astype(np.float32)
@@ -101,7 +105,7 @@ class Grower:
             contrast = (match[1] * norm[0] - match[0] * norm[1]) ** 2 / (norm.prod(0) * norm.sum(0))
             gain = np.maximum(gain, contrast / 2)
         gain += np.array([self.log_prior((atom,)) for atom in self.atoms]) / 2
-        gain -= 2.0 * np.array([len(parent) for parent in parents])[:, None]
+        gain -= _DEPTH_HANDICAP * np.array([len(parent) for parent in parents])[:, None]
 
         ends = [*self.first_atoms[1:], len(self.atoms)]
         best = np.maximum.reduceat(gain, self.first_atoms, axis=1)
@@ -152,7 +156,7 @@ class Grower:
             yield _with(rest, Factor(factor.column, LINEAR))
             shapes = self.rng.integers(1, len(SHAPES) if len(knots) > 3 else BELOW + 1, size=4).tolist()
             for shape in shapes + ([] if factor.shape in POWERS + STEPS else [factor.shape] * 2):
-                near = np.searchsorted(knots, factor.knot + self.rng.normal() * self.rng.choice((0.1, 0.5)))
+                near = np.searchsorted(knots, factor.knot + self.rng.normal() * self.rng.choice(_KNOT_MOVES))
                 knot = 0.0 if shape in POWERS else float(knots[min(near, len(knots) - 1)])
                 yield _with(rest, Factor(factor.column, shape, knot))
 

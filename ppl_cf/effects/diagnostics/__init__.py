@@ -1,0 +1,1 @@
+"""A fitted model beside its training rows: the summary, the draws for ArviZ, and the figures."""

@@ -1,0 +1,117 @@
+"""Numbers that say whether to trust a fit, from its training rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import expit
+
+from ppl_cf.effects.features.representation import chunks
+from ppl_cf.effects.fitted.posterior import Posterior
+from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.isolation import isolated
+
+# Rows that suffice for each diagnostic.
+_DRIVER_ROWS, _RANK_ROWS, _BALANCE_ROWS = 500, 4000, 20_000
+_RUNS = 8  # into which the draws are cut, in the order of the search's states
+_RANK_STRIDE = 32  # between the draws that ranks are averaged over
+
+
+@dataclass
+class Training:
+    """A fitted model beside its training rows."""
+
+    schema: Schema
+    units: Units
+    posterior: Posterior
+
+    def some_rows(self, most: int | None) -> np.ndarray:
+        """At most so many training rows, and always the same ones."""
+        return np.sort(np.random.default_rng(0).permutation(len(self.units.y))[:most])
+
+    def sample(self, most: int) -> Units:
+        return self.units.take(self.some_rows(most))
+
+    def averages(self) -> np.ndarray:
+        """Draws of each arm's mean outcome, over all rows and then over each arm's, as (arms, 1 + arms, draws)."""
+        units = self.units
+        groups = np.vstack([np.ones(len(units.y)), units.arm == np.arange(len(self.schema.arms))[:, None]])
+        return self.posterior.averages(
+            units.x, np.zeros(len(units.y)), self.posterior.each_arm, groups * units.weights()
+        )
+
+    def overlap(self) -> dict[str, np.ndarray]:
+        log_odds = self.posterior.overlap.log_odds(self.units.x)
+        chances = expit(log_odds) if self.units.propensity is None else self.units.propensity
+        return {
+            "rows": np.bincount(self.units.arm),
+            "least propensity": chances.min(1),
+            "greatest propensity": chances.max(1),
+            "unsupported": (self.posterior.overlap.emptiness(log_odds) > np.exp(-1)).mean(1),
+        }
+
+    def moves(self) -> dict[str, np.ndarray]:
+        """For each covariate, the covariance between arms of the variation in their means that it makes."""
+        x, posterior, moves = self.sample(_DRIVER_ROWS).x, self.posterior, {}
+        partners, familiar = np.random.default_rng(0).permutation(x.shape[1]), np.zeros(x.shape[1])
+        before = posterior.means(x, familiar, posterior.each_arm, quick=True)
+        for name, span in self.schema.covariates.spans().items():
+            shuffled = x.copy()
+            shuffled[span] = x[span, partners]
+            change = posterior.means(shuffled, familiar, posterior.each_arm, quick=True) - before
+            moves[name] = change @ change.T / (2 * x.shape[1])
+        return moves
+
+    def r_hat(self) -> float:
+        """The spread of the rows' effects over all draws, against that within runs of them: 1 if the runs agree."""
+        arms = self.posterior.each_arm
+        draws = self.posterior.draws(self.sample(_DRIVER_ROWS).x, arms[1:] - arms[0])
+        within = draws.reshape(*draws.shape[:2], _RUNS, -1).var(3).mean(2)
+        return float(np.sqrt(np.median(draws.var(2) / (within + 1e-300))))
+
+    def ranks(self) -> np.ndarray:
+        """Where some outcomes lie in their fitted distributions: uniform, with ties split, if those are right."""
+        units, outcome = self.sample(_RANK_ROWS), self.posterior.outcome
+        with isolated():
+            family, parameters = self.posterior.distribution(units.x, np.zeros(len(units.y)), units.arm, _RANK_STRIDE)
+            seen = torch.tensor(outcome.observed(outcome.scaled(units.y)))[:, None].expand_as(parameters[0])
+            return torch.special.ndtr(family.noise(parameters, seen, torch.randn(len(seen), 1))).mean(1).numpy()
+
+    def balance(self, contrast: tuple[int, int]) -> dict[str, pd.Series]:
+        """Standardised mean differences between two arms: of the covariates, of Phi, and after weighting."""
+        units, overlap = self.sample(_BALANCE_ROWS), self.posterior.overlap
+        log_odds, surface = overlap.log_odds(units.x), self.posterior.ensemble.surfaces[0]
+        names = [name for name, span in self.schema.covariates.spans().items() for _ in range(span.start, span.stop)]
+        phi = surface.representation.common(overlap.inputs(units.x, log_odds).astype(float))
+        influence = np.abs(surface.weights[:, surface.representation.tilt_count :].mean(2)).max(0) * phi.std(1)
+        influence[: 1 + surface.representation.extra] = 0
+        plain = np.array([units.arm == arm for arm in contrast]) * units.weights()
+        weighted = plain * overlap.inverse_propensities(log_odds)[list(contrast)]
+
+        def differences(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            means = values @ (weights / weights.sum(1, keepdims=True)).T
+            return np.abs(means[:, 0] - means[:, 1]) / (values.std(1) + 1e-12)
+
+        x = units.x[: len(names)]
+        return {
+            "covariates": pd.Series(differences(x, plain), names),
+            "features of Phi": pd.Series(differences(phi[influence > 0.1 * influence.max()], plain)),
+            "covariates, weighted\nby propensity": pd.Series(differences(x, weighted), names),
+        }
+
+    def predictive(self, units: Units) -> tuple[np.ndarray, np.ndarray]:
+        """Replicated outcomes and the log likelihood of the real ones, both as (rows, draws)."""
+        outcome = self.posterior.outcome
+        y = torch.tensor(outcome.observed(outcome.scaled(units.y)))[:, None]
+        replicated, log_likelihood = np.empty((2, len(y), self.posterior.ignorance.shape[1]))
+        with isolated():
+            for rows in chunks(0, len(y)):
+                family, parameters = self.posterior.distribution(
+                    units.x[:, rows], np.zeros(len(y[rows])), units.arm[rows]
+                )
+                distribution = family.distribution(parameters)
+                replicated[rows], log_likelihood[rows] = distribution.sample(), distribution.log_prob(y[rows])
+        if not outcome.family.is_discrete:
+            log_likelihood -= np.log(outcome.unit) * (outcome.linear | (units.y > 0))[:, None]
+        return outcome.origin + outcome.family_unit * replicated, log_likelihood

@@ -1,0 +1,1 @@
+"""Phi(x): the features of the covariates, and surfaces made of them."""

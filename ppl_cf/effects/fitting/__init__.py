@@ -1,0 +1,1 @@
+"""The stages that lead from checked rows to a posterior."""
