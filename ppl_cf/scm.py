@@ -203,7 +203,7 @@ class SCM(Report):
             leave alone; by a distribution or a `cf.policy`; or, with a table as `given`, by a column.
         given : str, dict or DataFrame, optional
             The evidence: an event, factual values, or a table of them, with NaN for what was not observed.
-        method : {"auto", "twin", "enumerate", "importance", "mcmc", "svi"}
+        method : {"auto", "twin", "enumerate", "importance", "mcmc", "svi", "hmc", "smc"}
             "auto" is exact where that is affordable, and otherwise samples until the diagnostics pass.
         num_samples, seed : int, optional
             For sampling. With no seed, it follows torch's global random state.
@@ -275,7 +275,7 @@ class SCM(Report):
         return compare(session, question, requests, methods is None, progress_bar)
 
     def plan(self, target: str | Query, *, do: Do = None, given: Given = None) -> QueryPlan:
-        """What an exact answer would cost, without computing it. Raises if there is no affordable one.
+        """What an exact answer would cost or, if none is affordable, which sampler would be tried first.
 
         Examples
         --------

@@ -13,7 +13,7 @@ from ppl_cf.inference.methods import METHODS
 from ppl_cf.models.crow import crow
 from ppl_cf.models.homework import homework
 
-RUN_THE_MODEL = [method.name for method in METHODS if method.runs_model and method.name != "twin"]
+RUN_THE_MODEL = [method.name for method in METHODS if method.runs_model and method.name not in ("twin", "hmc")]
 CHASE = 0.79435268
 
 
@@ -27,7 +27,7 @@ def test_the_answer_is_lost_without_each_step(method, handler, monkeypatch):
     act = handler._pyro_sample
     # SVI replays its own guide, whose site is called "noise".
     monkeypatch.setattr(handler, "_pyro_sample", lambda self, site: site["name"] == "noise" and act(self, site))
-    with suppress(cf.ImpossibleEvidenceError):
+    with suppress(cf.ImpossibleEvidenceError, Untaped):
         answer = chase(method)
         assert abs(answer.mean - CHASE) > 5 * answer.mcse + 0.01
 

@@ -14,6 +14,7 @@ from ppl_cf.inference.exact.twin import is_determined
 from ppl_cf.inference.exact.twin_network import NoTables
 from ppl_cf.inference.methods import Method, methods_for
 from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
+from ppl_cf.inference.taped.tape import Untaped
 from ppl_cf.inference.task import Plan, Request, Task
 from ppl_cf.language.equality import Precision
 from ppl_cf.language.question import Question
@@ -63,6 +64,16 @@ def first_plan(structure: Structure, question: Question, request: Request) -> tu
         return first_plan(structure, question.take(rows.patterns[0]), request)
 
 
+def methods_worth_trying(structure: Structure, question: Question, request: Request) -> set[str]:
+    """Those that "auto" would try for one row, in turn, if each of them failed."""
+    names = set()
+    for method, plan in _plans(Task(structure, question, replace(request, method="auto")), methods_for("auto")):
+        names.add(method.name)
+        if plan.is_last_hope:
+            break
+    return names
+
+
 def _match_evidence(task: Task) -> Estimate:
     """An exact match beats a near one: only the rows that nothing fits are taken to have been rounded."""
     question, draws, methods = task.question, task.structure.draw_count, methods_for(task.request.method)
@@ -109,13 +120,13 @@ def _run_in_turn(task: Task, methods: list[Method]) -> Estimate:
         try:
             with progress(None, method.name, task.request.progress_bar) as bar:
                 latest = plan.run(groups, bar)
-        except TooLargeError:  # the size of some jobs shows only on the way
-            if method.is_exact and task.request.method == "auto":
+        except (TooLargeError, Untaped) as error:  # some obstacles show only on the way
+            if task.request.method == "auto" and (method.is_exact or isinstance(error, Untaped)):
                 continue
             raise
         result = latest if result is None else merge([(everyone, result), (groups, latest)], len(everyone))
         groups = np.array(list(result.failures), dtype=int)
-        if not len(groups):
+        if not len(groups) or plan.is_last_hope:
             break
     assert result is not None
     return result

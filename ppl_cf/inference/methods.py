@@ -13,6 +13,7 @@ class Method(NamedTuple):
     is_exact: bool = False
     runs_model: bool = True  # if so, it takes only rows that observe the same sites
     in_auto: bool = True
+    is_for_large: bool = False  # if so, "auto" and `compare` use it only where the other samplers would struggle
 
 
 # In the order in which "auto" tries them: exact before sampled, and cheap before thorough.
@@ -21,12 +22,15 @@ METHODS = (
     Method("twin", "exact.twin_by_row", is_exact=True, runs_model=False),
     Method("enumerate", "exact.enumeration", is_exact=True),
     Method("twin", "exact.measurements", is_exact=True),
+    Method("hmc", "taped.hmc", is_for_large=True),
+    Method("smc", "taped.smc", is_for_large=True),
     Method("importance", "sampling.importance"),
     Method("svi", "sampling.variational", in_auto=False),
     Method("mcmc", "sampling.mcmc"),
 )
 NAMES = tuple(dict.fromkeys(method.name for method in METHODS))
 EXACT = frozenset(method.name for method in METHODS if method.is_exact)
+FOR_LARGE = frozenset(method.name for method in METHODS if method.is_for_large)
 
 
 def methods_for(name: str) -> list[Method]:

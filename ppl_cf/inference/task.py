@@ -70,3 +70,4 @@ class Plan(NamedTuple):
     summary: str
     largest: float  # cells of a table, settings of the noise, or draws
     cost: float
+    is_last_hope: bool = False  # if it fails, the methods after it would only take long to fail too

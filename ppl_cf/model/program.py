@@ -84,7 +84,7 @@ def for_every_unit(value: torch.Tensor) -> torch.Tensor:
 
 def is_all_finite(values: torch.Tensor) -> bool:
     """Whether every unit's values are finite. A look at the whole batch, to skip work that would change nothing."""
-    return math.isfinite(debug_unwrap(values).sum())
+    return math.isfinite(debug_unwrap(values).detach().sum())
 
 
 def is_always(condition: torch.Tensor) -> bool:

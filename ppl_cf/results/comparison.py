@@ -6,14 +6,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_cf.errors import ConvergenceError, ModelError, QueryError, TooLargeError
+from ppl_cf.inference.engine import methods_worth_trying
 from ppl_cf.inference.estimate import quantiles
-from ppl_cf.inference.methods import EXACT
+from ppl_cf.inference.methods import EXACT, FOR_LARGE, NAMES
 from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
 from ppl_cf.language.shapes import shape_of
@@ -144,6 +146,12 @@ def compare(
     exact = None
     with suppress(ModelError, TooLargeError):
         exact = answer_to(session, question, replace(requests[0], method="twin"))
+
+    if only_those_that_apply:
+        useful = session.run(partial(methods_worth_trying, session.structure, question, requests[0]))
+        if useful - EXACT - FOR_LARGE:
+            useful |= set(NAMES) - FOR_LARGE
+        requests = [request for request in requests if request.method in useful | EXACT]
 
     trials = []
     distinct = {
