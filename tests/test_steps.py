@@ -10,6 +10,7 @@ from pyro.poutine.replay_messenger import ReplayMessenger
 
 import ppl_cf as cf
 from ppl_cf.inference.methods import METHODS
+from ppl_cf.inference.taped.tape import Untaped
 from ppl_cf.models.crow import crow
 from ppl_cf.models.homework import homework
 

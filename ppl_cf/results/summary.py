@@ -20,7 +20,7 @@ from ppl_cf.language.terms import is_event
 Of: TypeAlias = Literal["unit", "mean"] | None
 USUAL_PROB = 0.9
 _MOST_VALUES = 1000
-_WORST = {"ess": np.fmin, "num_samples": np.fmax, "r_hat": np.fmax, "pareto_k": np.fmax}
+_WORST = {"ess": np.fmin, "num_samples": np.fmax, "r_hat": np.fmax, "pareto_k": np.fmax, "num_particles": np.fmax}
 
 
 class Result(NamedTuple):
@@ -233,7 +233,9 @@ class Summary:
             key: float(worst.reduce(per_group[key])) for key, worst in _WORST.items() if key in per_group
         }
         found = {
-            key: int(value) if key == "num_samples" else value for key, value in found.items() if not math.isnan(value)
+            key: int(value) if key.startswith("num_") else value
+            for key, value in found.items()
+            if not math.isnan(value)
         }
         if "log_evidence" in per_group and not self.background.parameters:
             found["log_evidence"] = self._present(per_group["log_evidence"])
