@@ -43,10 +43,19 @@ class Tables:
     fixed_by_draw: set[str] = field(default_factory=set)
 
 
+class SelfTabulating:
+    """A model that knows its own tables, so that they need not be found by running it."""
+
+    def tables(self, extra: Mapping[str, Collection[float]], draws: Mapping[str, np.ndarray]) -> Tables:
+        raise NotImplementedError
+
+
 def tabulate(
     reader: Reader, extra: Mapping[str, Collection[float]], draws: Mapping[str, np.ndarray], slow_runs: int
 ) -> Tables:
     """Tabulate what can be. `extra` holds values that only interventions give; `slow_runs` caps unbatched runs."""
+    if isinstance(reader.program.model, SelfTabulating):
+        return reader.program.model.tables(extra, draws)
     if not reader.escaped:
         try:
             return _Tabulation(reader, extra, draws, MAX_BATCH_RUNS, batched=True).complete()

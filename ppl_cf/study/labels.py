@@ -12,6 +12,7 @@ from ppl_cf.data import cells
 from ppl_cf.data.columns import Distinct, distinct, merge
 from ppl_cf.errors import DataError, QueryError, listing
 from ppl_cf.language.equality import same
+from ppl_cf.language.states import SpeltStates
 from ppl_cf.language.terms import Constant, Operation, Term, Variable
 from ppl_cf.language.vocabulary import Vocabulary
 
@@ -126,7 +127,7 @@ class StudyVocabulary(Vocabulary):
     """Refuses to read a number or an order into labels that have none, such as "drug" and "placebo"."""
 
     def __init__(self, levels: Mapping[str, Levels], latent: Collection[str] = ()) -> None:
-        super().__init__(levels, {name: level.labels for name, level in levels.items() if level.labels})
+        super().__init__(levels, {name: SpeltStates(level.labels) for name, level in levels.items() if level.labels})
         self.levels, self.latent = levels, latent
 
     def name(self, name: object) -> str:

@@ -93,7 +93,10 @@ class _Problem:
             (any(map(self.selects_no_one, found)), "a bound is approached only as the selected share tends to zero"),
             (not self.complete, "the assumptions can hold in too many ways, so only some were enforced"),
         ]
-        notes, widen = self.evidence.notes(self.cases[0]), partial(self.interval, time_limit)
+        notes, widen = (
+            [*self.evidence.notes(self.cases[0]), *self.question.assumptions],
+            partial(self.interval, time_limit),
+        )
         return bounds_of(self.question.text, found, notes, [text for applies, text in caveats if applies], widen)
 
     def selects_no_one(self, extremes: Extremes) -> bool:

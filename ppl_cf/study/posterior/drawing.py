@@ -1,5 +1,6 @@
 """Fit the response-function model of a study, district by district."""
 
+import math
 import numbers
 from collections.abc import Callable
 
@@ -14,31 +15,33 @@ from scipy.stats import rankdata
 
 from ppl_cf.errors import (
     ConvergenceError,
-    DataError,
-    ModelError,
     QueryError,
     TooLargeError,
-    listing,
     suggestion,
 )
 from ppl_cf.inference.convergence import rhat
 from ppl_cf.isolation import isolated, resolve_seed
 from ppl_cf.progress import progress
-from ppl_cf.study.bounding.sampling_error import allowance
 from ppl_cf.study.evidence import Evidence
+from ppl_cf.study.posterior.couplings import coupled_draws
 from ppl_cf.study.posterior.hamiltonian import SheetSampler, conjugate_draws, normalised
-from ppl_cf.study.posterior.response_model import District, Functions, ResponseModel
+from ppl_cf.study.posterior.priors import priors_for
+from ppl_cf.study.posterior.projections import projected_draws
+from ppl_cf.study.posterior.response_model import CoupledDistrict, District
 from ppl_cf.study.posterior.scm import PosteriorSCM
+from ppl_cf.study.posterior.tied import TiedSampler
+from ppl_cf.study.views import Views
 
 CHAINS = 8
 MAX_SAMPLES = 100_000
 MAX_WEIGHTS = 2**25
-# A flat prior on K functions weighs as much as K rows and soon drowns the data, so its weight is capped.
-PRIOR_ROWS = 16
 _WARMUP = 80
 _MAX_THINNING = 16
 _RHAT = 1.008
+_HOPELESS = 0.6  # an excess of R-hat, before thinning, that the most thinning would not bring down
 _SVI_STEPS = 300
+
+Summary = Callable[[np.ndarray], np.ndarray]
 
 
 def fit_posterior(
@@ -55,71 +58,75 @@ def fit_posterior(
         raise QueryError(f"There is no method {method!r} for a posterior. {suggestion(method, fitters)}")
     if not (isinstance(num_samples, numbers.Integral) and 100 <= num_samples <= MAX_SAMPLES):
         raise QueryError(f"num_samples must be a whole number from 100 to {MAX_SAMPLES:,}; got {num_samples!r}.")
-    model, notes = response_model(evidence, concentration)
-    if num_samples * max(len(district.functions) for district in model.districts) > MAX_WEIGHTS:
+    priors = priors_for(evidence, concentration)
+    districts, seed = priors.model.districts, resolve_seed(seed)
+    if num_samples * max(district.weights_a_draw for district in districts) > MAX_WEIGHTS:
         raise TooLargeError(f"The draws would hold more than {MAX_WEIGHTS:,} weights. Lower num_samples.")
-    seed = resolve_seed(seed)
-    draws = {
-        district.theta: fitters[method](district, num_samples, np.random.default_rng([seed, at]), progress_bar)
-        for at, district in enumerate(model.districts)
-    }
-    return PosteriorSCM(model, evidence.levels, draws, notes)
+    if priors.tied and method == "svi":
+        raise QueryError("What these tables leave out ties several variables together. Use method='mcmc'.")
+    chains = CHAINS if method == "mcmc" else 1
+    shape = chains, -(-num_samples // chains)
+
+    draws = {}
+    for at, district in enumerate(districts):
+        generator = np.random.default_rng([seed, at])
+        if isinstance(district, CoupledDistrict):
+            shapes = district.concentration + district.counts.reshape(-1, district.counts.shape[-1])
+            theta, codes = coupled_draws(shapes, math.prod(shape), generator)
+            draws[district.theta] = theta.reshape(*shape, -1)
+            draws[district.table] = codes.reshape(*shape, *district.shape).astype(np.float32)
+        elif priors.views and district in priors.tied:
+            if district is priors.tied[0]:
+                draws |= _fit_tied(priors.tied, priors.views, shape[1], generator, progress_bar)
+        elif district.strata:
+            draws[district.theta] = projected_draws(district.strata, math.prod(shape), generator).reshape(*shape, -1)
+        elif district.is_conjugate:
+            rows, counts = district.rows, district.counts
+            draws[district.theta] = conjugate_draws(rows, counts, district.concentration, shape, generator)
+        else:
+            draws[district.theta] = fitters[method](district, shape[1], generator, progress_bar)
+    return PosteriorSCM(priors.model, evidence.levels, draws, priors.notes)
 
 
-def response_model(evidence: Evidence, concentration: float | None) -> tuple[ResponseModel, list[str]]:
-    """The model of a study's graph and assumptions, and what it assumes."""
-    if concentration is not None and not (isinstance(concentration, numbers.Real) and 1e-3 <= concentration <= 1e6):
-        raise QueryError(f"concentration must be a number from 0.001 to 1e6, such as 1.0; got {concentration!r}.")
-    evidence.check_counted("a posterior")
-    if evidence.obscured:
-        raise DataError("A posterior needs complete tables. Use .bounds().")
-    diagram, sizes = evidence.diagram, evidence.sizes
-    for members in diagram.districts():
-        Functions.check_size(diagram, members, sizes)
-    evidence.check_graph()
-    cases, complete = evidence.cases(diagram, diagram.parents)
-    if not complete or any(case.deviance - cases[0].deviance < 2 * allowance(0.99) for case in cases[1:]):
-        raise ModelError(
-            f"The assumptions {listing(evidence.assumptions)} can hold in several ways, and no one "
-            "Dirichlet prior covers them. State them edge by edge, as in 'M(X=1) >= M(X=0)' and 'Y(M=1) >= "
-            "Y(M=0)', or use .bounds()."
-        )
-
-    districts, notes, taken = [], evidence.notes(), set(diagram.parents)
-    for fit in cases[0].fits:
-        functions, counts = Functions.of(diagram, fit.district, sizes, cases[0].forbidden), fit.counts
-        suffix = "_".join(fit.district)
-        while not taken.isdisjoint(sites := (f"theta_{suffix}", f"r_{suffix}")):
-            suffix += "_"
-        taken.update(sites)
-        weight = float(concentration or min(1.0, PRIOR_ROWS / len(functions)))
-        districts.append(District(*sites, functions, weight, functions.rows(counts), np.array([*counts.values()])))
-        notes.append(f"a Dirichlet({weight:.3g}) prior on the {len(functions):,} responses of {listing(fit.district)}")
-        if not diagram.has_one_cause(fit.district):
-            notes.append(f"one hidden cause of {listing(fit.district)}, in place of the graph's several")
-    values = {name: levels.numbers for name, levels in evidence.levels.items()}
-    return ResponseModel(diagram, values, districts), notes
+def _fit_by_mcmc(district: District, count: int, generator: np.random.Generator, progress_bar: bool) -> np.ndarray:
+    sampler = SheetSampler(district.rows, district.counts, district.concentration, generator)
+    return _until_chains_agree(sampler, _summary(district), district.theta, count, progress_bar)
 
 
-def _fit_by_mcmc(district: District, draws: int, generator: np.random.Generator, progress_bar: bool) -> np.ndarray:
-    """Draws of a district's weights by chain. The chains run on, and are thinned, until they agree."""
-    count = -(-draws // CHAINS)
-    if district.is_conjugate:
-        return conjugate_draws(district.rows, district.counts, district.concentration, (CHAINS, count), generator)
-    sampler, summarise = (
-        SheetSampler(district.rows, district.counts, district.concentration, generator),
-        _summary(district),
+def _fit_tied(
+    districts: list[District], views: Views, count: int, generator: np.random.Generator, progress_bar: bool
+) -> dict[str, np.ndarray]:
+    summaries, ends = list(map(_summary, districts)), np.cumsum([len(district.functions) for district in districts])
+
+    def split(weights: np.ndarray) -> list[np.ndarray]:
+        return [normalised(part) for part in np.split(weights, ends[:-1], axis=-1)]
+
+    def summarise(weights: np.ndarray) -> np.ndarray:
+        return np.concatenate([summary(part) for summary, part in zip(summaries, split(weights), strict=True)], axis=-1)
+
+    sites = [district.theta for district in districts]
+    kept = _until_chains_agree(
+        TiedSampler(districts, views, generator), summarise, ", ".join(sites), count, progress_bar
     )
+    return dict(zip(sites, split(kept), strict=True))
+
+
+def _until_chains_agree(
+    sampler: SheetSampler, summarise: Summary, sites: str, count: int, progress_bar: bool
+) -> np.ndarray:
+    """Draws by chain. The chains run on, and are thinned, until they agree."""
     position = sampler.scatter(CHAINS)
     sampler.run(position, _WARMUP, tune=True)
-    with progress(None, f"Sampling {district.theta}", progress_bar) as bar:
+    with progress(None, f"Sampling {sites}", progress_bar) as bar:
         thinning, kept = 1, sampler.run(position, count, tick=bar.update)
         # R-hat is noisy in short chains, so they are allowed more.
-        while (worst := _worst_rhat(summarise(kept))) > max(_RHAT, 1 + 4 / count):
-            if thinning == _MAX_THINNING:
+        while not (worst := _worst_rhat(summarise(kept))) <= max(_RHAT, 1 + 4 / count):
+            # Running longer divides the excess of R-hat by about the thinning.
+            if thinning == _MAX_THINNING or (thinning > 1 and not (worst - 1) * thinning < _HOPELESS):
                 raise ConvergenceError(
-                    f"The chains for {district.theta!r} still disagree (R-hat {worst:.3f}). Raise "
-                    "concentration, merge values, or use .bounds()."
+                    f"The chains for {sites} still disagree (R-hat {worst:.3f}). If the data cannot tell a latent "
+                    "variable's states apart, add an assumption that does. Else raise concentration, merge values, "
+                    "or use .bounds()."
                 )
             thinning *= 2
             later = sampler.run(position, count - count // 2, thinning, tick=bar.update)
@@ -132,12 +139,8 @@ def _fit_by_svi(district: District, draws: int, generator: np.random.Generator, 
 
     A guide alone is far too sure of what the data leave open, as it has one scale for all directions.
     """
-    if district.is_conjugate:
-        return conjugate_draws(district.rows, district.counts, district.concentration, (1, draws), generator)
-    sampler, summarise = (
-        SheetSampler(district.rows, district.counts, district.concentration, generator),
-        _summary(district),
-    )
+    sampler = SheetSampler(district.rows, district.counts, district.concentration, generator)
+    summarise = _summary(district)
     guess = district.concentration + district.counts.sum() * sampler.centre
     shapes = _fit_guide(district, guess, int(generator.integers(2**62)))
     position = sampler.place(normalised(generator.standard_gamma(shapes, (draws, len(shapes))) + 1e-12))
@@ -170,7 +173,7 @@ def _worst_rhat(draws: np.ndarray) -> float:
     return float(rhat(ndtri((ranks - 0.5) / len(ranks)).reshape(both.shape)).max())
 
 
-def _summary(district: District) -> Callable[[np.ndarray], np.ndarray]:
+def _summary(district: District) -> Summary:
     """What to watch for convergence: each weight if they are few, else the weights of random events."""
     size = len(district.functions)
     events = np.eye(size) if size <= 32 else np.random.default_rng(0).random((size, 32)) < 0.5

@@ -49,7 +49,7 @@ class _Point:
     """Positions on the sheet, one for each chain, with what a step from them needs."""
 
     position: np.ndarray
-    slope: np.ndarray  # of each variable in its coordinate
+    normals: np.ndarray  # the constraints' slopes in the coordinates
     inverse: np.ndarray  # of the constraints' Gram matrix
     energy: np.ndarray
     force: np.ndarray
@@ -57,6 +57,8 @@ class _Point:
 
 class SheetSampler:
     """Chains for `theta` from Dirichlet(`concentration`) weighted by `prod((rows @ theta) ** counts)`."""
+
+    rates: np.ndarray | float = 1.0
 
     def __init__(
         self, rows: np.ndarray, counts: np.ndarray, concentration: float, generator: np.random.Generator
@@ -67,7 +69,10 @@ class SheetSampler:
         self.centre, _ = likelihood.maximise(prior=concentration)
         self.unit = self.centre / concentration
         self.constraints = np.hstack([rows * self.unit / (rows @ self.centre)[:, None], -np.diag(1 / counts)])
-        self.shapes = np.concatenate([np.full(self.size, concentration), counts + 1])
+        self._set_shapes(np.concatenate([np.full(self.size, concentration), counts + 1]))
+
+    def _set_shapes(self, shapes: np.ndarray) -> None:
+        self.shapes = shapes
         # log(variable) = offset + tilt * z - bend * exp(-z).
         # The bend draws in the long left tail of a small shape.
         self.tilt, self.bend = np.maximum(self.shapes, 1) ** -0.5, np.maximum(1 - self.shapes, 0)
@@ -77,7 +82,10 @@ class SheetSampler:
         """The positions on the sheet for a batch of weights."""
         gammas = theta / self.unit
         sums = gammas @ self.constraints[:, : self.size].T / -np.diag(self.constraints[:, self.size :])
-        wanted = np.log(np.hstack([gammas, sums])) - self.offset
+        return self._position(np.hstack([gammas, sums]))
+
+    def _position(self, variables: np.ndarray) -> np.ndarray:
+        wanted = np.log(variables) - self.offset
         position = np.where(self.bend > 0, -np.log1p(np.abs(wanted) / np.maximum(self.bend, 1e-9)), 0)
         for _ in range(50):  # Newton's method, which cannot overshoot on a concave function
             curve = self.bend * np.exp(-np.where(self.bend > 0, position, 0))
@@ -89,8 +97,7 @@ class SheetSampler:
         prior = self.generator.standard_gamma(self.shapes[0], (chains, self.size)) + 1e-3 * self.shapes[0]
         position, middle = self.place(prior * self.unit), self.place(self.centre[None])
         position[:, self.size :] = middle[:, self.size :]
-        variables, growth, _ = self._variables(middle)
-        position, found = self._project(position, variables * growth, attempts=200)
+        position, found = self._project(position, self._point(middle).normals.repeat(chains, axis=0), attempts=200)
         return np.where(found[:, None], position, middle)
 
     def run(
@@ -122,7 +129,7 @@ class SheetSampler:
         alive = np.ones(len(position), dtype=bool)
         for _ in range(min(int(np.ceil(_TRAJECTORY / self.step)), _MAX_LEAPS)):
             aim = point.position + step * self._along(point, velocity + step / 2 * point.force)
-            landed, found = self._project(aim, point.slope)
+            landed, found = self._project(aim, point.normals)
             alive &= found
             velocity = np.where(alive[:, None], (landed - point.position) / step, 0.0)
             point = self._point(np.where(alive[:, None], landed, position))
@@ -135,51 +142,52 @@ class SheetSampler:
 
     def _variables(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The gamma variables, the slopes of their logarithms, and those logarithms."""
-        curve = self.bend * np.exp(-np.maximum(position, -30)) if self.bend[0] else self.bend
+        curve = self.bend * np.exp(-np.maximum(position, -30)) if self.bend.any() else self.bend
         logs = self.offset + self.tilt * position - curve
         return np.exp(np.minimum(logs, 100)), self.tilt + curve, logs
 
-    def _gram(self, weights: np.ndarray) -> np.ndarray:
-        gram = (self.constraints * weights[:, None, :]) @ self.constraints.T
-        diagonal = np.einsum("cii->ci", gram)
-        diagonal += 1e-14 * diagonal + _TINY
-        return gram
+    def _constraints(self, variables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far each constraint is from holding, and its slopes in the variables."""
+        return variables @ self.constraints.T, self.constraints
 
     def _point(self, position: np.ndarray) -> _Point:
         variables, growth, logs = self._variables(position)
-        slope = variables * growth
-        gram = self._gram(slope**2)
+        normals = self._constraints(variables)[1] * (variables * growth)[:, None]
+        gram = _gram(normals, normals)
         inverse = np.linalg.inv(gram)
         # Conditioning on the constraints divides the density by the root of the Gram determinant.
-        leverage = slope**2 * np.einsum("cik,ik->ck", inverse @ self.constraints, self.constraints)
+        widening = self._widening(position, normals, inverse @ normals, growth)
         excess = np.log(np.maximum(self.shapes, 1))
-        density = self.shapes * (logs - excess) - (variables - self.shapes) + np.log(growth)
+        density = self.shapes * (logs - excess) - self.rates * (variables - self.shapes) + np.log(growth)
         turn = self.tilt / growth - 1
-        force = (self.shapes - variables) * growth + turn - leverage * (growth + turn)
-        return _Point(position, slope, inverse, np.linalg.slogdet(gram)[1] / 2 - density.sum(axis=1), force)
+        force = (self.shapes - self.rates * variables) * growth + turn - widening
+        return _Point(position, normals, inverse, np.linalg.slogdet(gram)[1] / 2 - density.sum(axis=1), force)
+
+    def _widening(self, position: np.ndarray, normals: np.ndarray, duals: np.ndarray, growth: np.ndarray) -> np.ndarray:
+        """The gradient of half the log Gram determinant."""
+        return (duals * normals).sum(axis=1) * (growth + self.tilt / growth - 1)
 
     def _along(self, point: _Point, vector: np.ndarray) -> np.ndarray:
         """The part of a vector that is tangent to the sheet."""
-        multipliers = np.vecdot(point.inverse, ((vector * point.slope) @ self.constraints.T)[:, None])
-        return vector - point.slope * (multipliers @ self.constraints)
+        multipliers = point.inverse @ (point.normals @ vector[..., None])
+        return vector - (multipliers.mT @ point.normals)[:, 0]
 
-    def _project(self, position: np.ndarray, slope: np.ndarray, attempts: int = 15) -> tuple[np.ndarray, np.ndarray]:
+    def _project(self, position: np.ndarray, normals: np.ndarray, attempts: int = 15) -> tuple[np.ndarray, np.ndarray]:
         """Return to the sheet along the normals of an earlier point, and say which chains got there.
 
-        The variables increase with their coordinates, so there is one solution, and steps are reversible.
+        The variables increase with their coordinates, so a flat sheet has one such place, and steps are reversible.
         """
         position, pending = position.copy(), np.arange(len(position))
-        slope = np.broadcast_to(slope, position.shape)
         found = np.zeros(len(position), dtype=bool)
         for _ in range(attempts):
-            normal = slope[pending]
+            earlier = normals[pending]
             variables, growth, _ = self._variables(position[pending])
-            gap = variables @ self.constraints.T
+            gap, slopes = self._constraints(variables)
             try:
-                multipliers = np.linalg.solve(self._gram(variables * growth * normal), gap[..., None])[..., 0]
+                multipliers = np.linalg.solve(_gram(slopes * (variables * growth)[:, None], earlier), gap[..., None])
             except np.linalg.LinAlgError:
                 break
-            correction = normal * (multipliers @ self.constraints)
+            correction = (multipliers.mT @ earlier)[:, 0]
             lengths = np.abs(correction * growth).max(axis=1)
             position[pending] -= correction / np.maximum(lengths / 2, 1)[:, None]
             found[pending] = lengths < 1e-4
@@ -187,3 +195,10 @@ class SheetSampler:
             if not len(pending):
                 break
         return position, found
+
+
+def _gram(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    gram = left @ right.mT
+    diagonal = np.einsum("cii->ci", gram)
+    diagonal += 1e-14 * diagonal + _TINY
+    return gram

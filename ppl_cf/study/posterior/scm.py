@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_cf.language.question import Given, Query, ask
+from ppl_cf.language.states import SpeltStates
 from ppl_cf.results.answer import Answer
 from ppl_cf.scm import SCM
 from ppl_cf.study.labels import Levels, StudyVocabulary
@@ -22,15 +23,15 @@ class PosteriorSCM(SCM):
         draws: Mapping[str, np.ndarray],
         notes: list[str],
     ) -> None:
-        """`draws` are laid out by chain, draw and function."""
+        """`draws` are laid out by chain and draw."""
         super().__init__(
             model,
-            states={name: level.labels for name, level in levels.items() if level.labels},
-            posterior_samples={site: theta.reshape(-1, theta.shape[-1]) for site, theta in draws.items()},
+            states={name: SpeltStates(level.labels) for name, level in levels.items() if level.labels},
+            posterior_samples={site: values.reshape(-1, *values.shape[2:]) for site, values in draws.items()},
             num_chains=len(next(iter(draws.values()))),
         )
         own = {
-            site: Levels(tuple(map(float, range(len(district.functions)))))
+            site: Levels(tuple(map(float, range(draws[district.theta].shape[-1]))))
             for district in model.districts
             for site in (district.theta, district.choice)
         }
