@@ -102,6 +102,15 @@ def expand(
     return Polynomial(paths.weights, table).collected(), values
 
 
+def code_of(name: str, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The positions among a variable's values of those that an intervention gives it."""
+    distinct, positions = np.unique(wanted, return_inverse=True)
+    matches = same(values, distinct[:, None])
+    if not matches.any(axis=1).all():
+        raise UnknownValues(name, distinct[~matches.any(axis=1)].tolist(), values.tolist())
+    return matches.argmax(axis=1)[positions]
+
+
 class _Paths:
     """Every way that the nodes of all worlds can turn out together, one to a row."""
 
@@ -165,7 +174,7 @@ class _Paths:
         node, rows = self.nodes[at], len(self.weights)
         values = self.model.values[node.name]
         if node.setting is not None:
-            self.codes[at] = self.forced(node.name, np.broadcast_to(self.value(node.setting), rows))
+            self.codes[at] = code_of(node.name, values, np.broadcast_to(self.value(node.setting), rows))
             return False
         if node.name in self.model.outcomes:
             self.codes[at] = np.broadcast_to(self.model.outcomes[node.name][tuple(self.inputs(at))], rows)
@@ -191,14 +200,6 @@ class _Paths:
             return True
         self.weights = self.weights * chances[paths, codes]
         return False
-
-    def forced(self, name: str, wanted: np.ndarray) -> np.ndarray:
-        values = self.model.values[name]
-        distinct, positions = np.unique(wanted, return_inverse=True)
-        matches = same(values, distinct[:, None])
-        if not matches.any(axis=1).all():
-            raise UnknownValues(name, distinct[~matches.any(axis=1)].tolist(), values.tolist())
-        return matches.argmax(axis=1)[positions]
 
     def keep(self, rows: np.ndarray) -> None:
         self.codes = {at: codes[rows] for at, codes in self.codes.items()}

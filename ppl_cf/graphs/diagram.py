@@ -78,6 +78,24 @@ class Diagram:
         order = tuple(self.parents)
         return order[: order.index(name) + 1]
 
+    def separates(self, names: Collection[str], others: Collection[str], given: Collection[str]) -> bool:
+        """Whether the graph makes two sets independent given a third."""
+        return not others or nx.is_d_separator(self._with_hidden_nodes, set(names), set(others), set(given))
+
+    def identifying_steps(self, names: Names, district: Names) -> list[Names]:
+        """Tian and Pearl's way from a district to some of it: by turns an ancestral part, and a district of that.
+
+        It ends at `names` if their response is identified, and otherwise at a hedge.
+        """
+        steps = [district]
+        while True:
+            steps.append(self.ordered(self.ancestors(names, within=steps[-1])))
+            if steps[-1] == names:
+                return steps
+            steps.append(self.district(names[0], within=steps[-1]))
+            if steps[-1] == steps[-3]:
+                return steps
+
     def has_one_cause(self, district: Names) -> bool:
         """Whether one hidden cause reaches the whole district, so that any joint response is possible."""
         return len(district) == 1 or frozenset(district) in self.hidden
@@ -102,6 +120,10 @@ class Diagram:
         """The graph of a trial that sets these variables."""
         parents = {name: () if name in names else parents for name, parents in self.parents.items()}
         return diagram_of(parents, [cause.difference(names) for cause in self.hidden])
+
+    @cached_property
+    def _with_hidden_nodes(self) -> nx.DiGraph:
+        return self.drawing()
 
     @cached_property
     def _siblings(self) -> dict[str, set[str]]:

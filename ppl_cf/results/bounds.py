@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ppl_cf.bounds.extremes import Extremes
-from ppl_cf.errors import DataError, QueryError, check_prob
+from ppl_cf.errors import DataError, QueryError, TooLargeError, UndeterminedError, check_prob
+from ppl_cf.results.formula import Formula
 from ppl_cf.results.report import Block, Report
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Bounds(Report):
     assumptions: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
     widen: Callable[[float], tuple[float, float]] | None = None  # None where nothing was sampled
+    derive: Callable[[], Formula] | None = None
     _intervals: dict[float, tuple[float, float]] = field(default_factory=dict, init=False)
 
     @property
@@ -103,6 +105,8 @@ class Bounds(Report):
         lower, upper = (f"{round(bound, 12) + 0.0:.6g}" for bound in (self.lower, self.upper))
         if self.identified:
             lines = [f"{lower} (identified)"]
+            with suppress(UndeterminedError, TooLargeError):  # assumptions, or the tables' values, made it a point
+                lines += [f"formula: {self.derive()}"] if self.derive else []
         else:
             lines = [f"between {lower} and {upper} ({'sharp' if self.sharp else 'valid'}, by {self.method})"]
             lines += [f"may not be sharp: {caveat}" for caveat in self.caveats]

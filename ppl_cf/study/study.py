@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -13,12 +15,14 @@ from ppl_cf.bounds.extremes import TIME_LIMIT, check_request
 from ppl_cf.errors import QueryError
 from ppl_cf.graphs.diagram import read_drawing
 from ppl_cf.language.parser import parse
-from ppl_cf.language.question import Given, Query, ask
+from ppl_cf.language.question import Given, Query, Question, ask
 from ppl_cf.language.terms import Term, is_event
 from ppl_cf.results.bounds import Bounds
+from ppl_cf.results.formula import Formula
 from ppl_cf.results.report import Block, Report
 from ppl_cf.study.bounding.problem import data_bounds
 from ppl_cf.study.evidence import Evidence
+from ppl_cf.study.formulas.derivation import formula_for
 from ppl_cf.study.labels import StudyVocabulary
 from ppl_cf.study.tables import Sampling, read_tables
 
@@ -116,11 +120,26 @@ class Study(Report):
           between -0.3 and 0.7 (sharp, by linear programme)
           sampling error is not included: see .interval()
         """
-        question = ask(target, do, given, self._vocabulary)
-        question = check_request(question, time_limit)
-        for term in (question.target, *question.evidence()):
-            self._vocabulary.check(term)
-        return data_bounds(self._evidence, question, time_limit)
+        question = self._question(target, do, given, time_limit)
+        bounds = data_bounds(self._evidence, question, time_limit)
+        return replace(bounds, derive=partial(formula_for, self._evidence, question))
+
+    def formula(self, target: str | Query, *, do: Mapping[str, Any] | None = None, given: Given = None) -> Formula:
+        """The formula that the graph gives for the mean of a target, with `.text` and `.latex`.
+
+        Raises
+        ------
+        UndeterminedError
+            If none is found. It names the obstacle.
+
+        Examples
+        --------
+        >>> table = pd.DataFrame({"X": [0, 0, 1, 1], "M": [0, 1, 0, 1], "Y": [0, 1, 1, 0]})
+        >>> cf.Study("X -> M -> Y; X <-> Y", table).formula("Y(X=1)")
+        Formula for Y(X=1)
+          Σ_{m} P(m | X=1) Σ_{x} P(x) P(Y=1 | x, m)
+        """
+        return formula_for(self._evidence, self._question(target, do, given))
 
     def posterior(
         self,
@@ -170,6 +189,14 @@ class Study(Report):
         from ppl_cf.plots.graphs import plot_graph
 
         return plot_graph(self._evidence.diagram.drawing(), ax)
+
+    def _question(
+        self, target: str | Query, do: Mapping[str, Any] | None, given: Given, time_limit: float = TIME_LIMIT
+    ) -> Question:
+        question = check_request(ask(target, do, given, self._vocabulary), time_limit)
+        for term in (question.target, *question.evidence()):
+            self._vocabulary.check(term)
+        return question
 
     def _read_assumptions(self, assume: Iterable[str] | str | None) -> dict[str, Term]:
         if not isinstance(assume, Iterable | None):

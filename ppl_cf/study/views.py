@@ -67,9 +67,12 @@ def obscured(diagram: Diagram, samples: Iterable[Sample]) -> Names:
     return diagram.ordered({member for name in names for member in diagram.district(name)})
 
 
-def views_of(diagram: Diagram, samples: Sequence[Sample], sizes: Mapping[str, int]) -> Views:
-    """Write each row of each table as a polynomial."""
-    builder = _ViewBuilder(diagram, obscured(diagram, samples), sizes)
+def views_of(diagram: Diagram, samples: Sequence[Sample], sizes: Mapping[str, int], stratify: bool = True) -> Views:
+    """Write each row of each table as a polynomial.
+
+    `stratify` sets aside how common the causes of selection are, where only a prior could make that evidence.
+    """
+    builder = _ViewBuilder(diagram, obscured(diagram, samples), sizes, stratify)
     if sum(bool(sample.selected) for sample in samples) > 1:
         builder.loose.update(builder.names)  # that they are selected alike may go unused
     for sample in samples:
@@ -88,9 +91,9 @@ def views_of(diagram: Diagram, samples: Sequence[Sample], sizes: Mapping[str, in
 
 
 class _ViewBuilder:
-    def __init__(self, diagram: Diagram, names: Names, sizes: Mapping[str, int]) -> None:
+    def __init__(self, diagram: Diagram, names: Names, sizes: Mapping[str, int], stratify: bool) -> None:
         self.drawn = self.diagram = diagram
-        self.names, self.sizes = names, dict(sizes)
+        self.names, self.sizes, self.stratify = names, dict(sizes), stratify
         self.positions: dict[Response, int] = {}
         self.events: list[SeenEvent] = []
         self.strata: list[Stratum] = []
@@ -101,7 +104,7 @@ class _ViewBuilder:
         table, gaps = self.columns_to_read(sample)
         if len(table.counts) > MAX_RESPONSES:
             raise too_large(table.codes)
-        own, sampled_on = table.natural(self.names), self.sampled_on(table)
+        own, sampled_on = table.natural(self.names), self.sampled_on(table) if self.stratify else None
         selection = dict.fromkeys(table.selected, 1) if sampled_on is None else {}
         conditions = [*(name for name in table.codes if name not in own), *(sampled_on or ())]
         shares = self.shares(table, own, sampled_on or ())

@@ -1,10 +1,12 @@
 """The posterior over response functions, against importance sampling and closed forms."""
 
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import torch
 from scipy import stats
+from study.imperfect_models import DESIGNS
 from study.true_models import GRAPHS, TrueModel, counts
 
 import ppl_cf as cf
@@ -98,10 +100,65 @@ def test_refusals():
     with pytest.raises(cf.ModelError, match="edge by edge"):
         cf.Study("X -> M -> Y", chain, weights="n", assume=["Y(X=1) >= Y(X=0)"]).posterior()
     with pytest.raises(cf.TooLargeError, match="bounds"):
-        cf.Study("{A B C X} -> Y", wide, weights="n").posterior()
+        cf.Study("{A B C X} -> Y; X <-> Y", wide, weights="n").posterior()
     with pytest.raises(cf.DataError, match="counts"):
         cf.Study("X -> Y", SMALL.assign(n=SMALL.n / 200), weights="n").posterior()
     with pytest.raises(cf.RefutedError):
         cf.Study("X; Y", SMALL, weights="n").posterior()
     with pytest.raises(cf.QueryError, match="'mcmc'"):
         cf.Study("X -> Y", SMALL, weights="n").posterior(method="mcmcc")
+
+
+def test_many_parents_leave_each_stratum_its_own_beta():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": rng.integers(5, size=600), "sex": rng.integers(2, size=600)})
+    rows["X"] = rng.random(600) < 0.2 + 0.1 * rows.age
+    rows["Y"] = rng.random(600) < 0.1 + 0.1 * rows.age + 0.3 * rows.X
+    scm = cf.Study("{age sex} -> {X Y}; X -> Y", rows).posterior(seed=0, num_samples=2000)
+    control, treated = (scm.query(f"Y(age=2, sex=1, X={x})").draws for x in (0, 1))
+    outcomes = rows.query("age == 2 and sex == 1 and X").Y
+    assert stats.kstest(treated, stats.beta(outcomes.sum() + 0.4, (~outcomes).sum() + 0.4).cdf).pvalue > 1e-3
+    both = scm.query("Y(age=2, sex=1, X=0) and Y(age=2, sex=1, X=1)").draws
+    place = (both - np.maximum(control + treated - 1, 0)) / (
+        np.minimum(control, treated) - np.maximum(control + treated - 1, 0)
+    )
+    assert -1e-6 < place.min() < 0.01 and 0.99 < place.max() < 1 + 1e-6  # the prior reaches both bounds
+
+
+def test_a_wide_instrument_has_the_dirichlet_posterior_of_what_is_seen():
+    table = TrueModel(*GRAPHS["instrument"], sizes=dict.fromkeys("ZXY", 3)).sample(900, np.random.default_rng(0))
+    scm = cf.Study("Z -> X -> Y; X <-> Y", table, weights="n").posterior(seed=0, num_samples=800)
+    arm = table[table.Z == 1]
+    hits = arm.n[(arm.X == 2) & (arm.Y == 0)].sum()
+    exact = stats.beta(hits + 16 / 9, arm.n.sum() - hits + 16 * 8 / 9)
+    assert stats.kstest(scm.query("X(Z=1) == 2 and Y(Z=1) == 0").draws, exact.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("name", ["case-control", "outcome hides itself"])
+def test_tied_districts_match_importance_sampling(name):
+    rng, design = np.random.default_rng(0), DESIGNS[name]
+    (table,) = design.tables(design.model(0))
+    table = table.assign(n=rng.multinomial(40, table.n / table.n.sum()))
+    # Under flat priors on the functions: P(X), then P(Y=1 | x), then the chance of being seen given y.
+    treated = rng.random(200_000)
+    risks, seen = (rng.dirichlet(np.ones(4), 200_000) @ np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) for _ in range(2))
+    joint = np.stack([1 - treated, treated], 1)[..., None] * np.stack([1 - risks, risks], 2)
+    shown, lost = joint * seen[:, None], (joint * (1 - seen[:, None])).sum(axis=2)
+    logs = -40 * np.log(shown.sum(axis=(1, 2))) * bool(design.selected)
+    for x, y, count in table[["X", "Y", "n"]].itertuples(index=False):
+        logs += count * np.log(lost[:, x] if np.isnan(y) else shown[:, x, int(y)])
+    weights, effects = np.exp(logs - logs.max()), risks[:, 1] - risks[:, 0]
+    weights /= weights.sum()
+
+    graph = "X -> Y -> S; S [selected]" if design.selected else "X -> Y -> R"
+    scm = cf.Study(graph, table, weights="n", missing=design.hides).posterior(seed=0, num_samples=1200)
+    draws = scm.query(ATE).draws.reshape(8, -1)
+    for power in (1, 2):
+        expected = weights @ effects**power
+        assert_close(draws**power, expected, np.sqrt(weights**2 @ (effects**power - expected) ** 2))
+
+
+def test_missing_outcomes_leave_the_posterior_between_manskis_bounds():
+    table = pd.concat([SMALL, pd.DataFrame({"X": [0, 1], "Y": np.nan, "n": [25, 100]})]).eval("n = n * 10000")
+    draws = cf.Study("X -> Y", table, weights="n").posterior(seed=0, num_samples=400).query("Y(X=1)").draws
+    assert 0.3 < draws.min() < 0.4 and 0.7 < draws.max() < 0.8

@@ -80,7 +80,9 @@ def formulas_for(
             district = sample.natural(diagram.district(names[0]))
             axes = diagram.family(district)
             shape = [sizes[name] for name in axes]
-            if math.prod(shape) > MAX_TABLE or not (steps := _steps(diagram, names, district)):
+            if math.prod(shape) > MAX_TABLE or not set(names) <= set(district):
+                continue
+            if (steps := diagram.identifying_steps(names, district))[-1] != names:
                 continue
             counts = np.zeros(shape)
             np.add.at(counts, tuple(sample.codes[name] for name in axes), sample.counts)
@@ -90,16 +92,3 @@ def formulas_for(
             formulas.append(CFactor(diagram, steps, axes, counts, table, targets, places))
             break
     return replace(ratio, responses=list(positions)), formulas
-
-
-def _steps(diagram: Diagram, names: Names, district: Names) -> list[Names] | None:
-    if not set(names) <= set(district):
-        return None
-    steps = [district]
-    while True:
-        steps.append(diagram.ordered(diagram.ancestors(names, within=steps[-1])))
-        if steps[-1] == names:
-            return steps
-        steps.append(diagram.district(names[0], within=steps[-1]))
-        if steps[-1] == steps[-3]:  # a hedge
-            return None

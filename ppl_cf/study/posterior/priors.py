@@ -24,7 +24,7 @@ from ppl_cf.study.posterior.response_model import (
     ResponseModel,
     count_functions,
 )
-from ppl_cf.study.views import Views
+from ppl_cf.study.views import Views, views_of
 
 # A flat prior on K functions weighs as much as K rows and soon drowns the data, so its weight is capped.
 PRIOR_ROWS = 16
@@ -47,7 +47,7 @@ def priors_for(evidence: Evidence, concentration: float | None) -> Priors:
     if concentration is not None and not (isinstance(concentration, numbers.Real) and 1e-3 <= concentration <= 1e6):
         raise QueryError(f"concentration must be a number from 0.001 to 1e6, such as 1.0; got {concentration!r}.")
     case = _only_case(evidence)
-    views = case.view_fit.views if case.view_fit else None
+    views = views_of(evidence.diagram, evidence.samples, evidence.sizes, stratify=False) if evidence.obscured else None
     diagram, sizes = (views.diagram, views.sizes) if views else (evidence.diagram, evidence.sizes)
     counts = {response: count for fit in case.fits for response, count in fit.counts.items()}
     if views and (separate := _counts_of(views)) is not None:

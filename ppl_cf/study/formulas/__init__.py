@@ -1,0 +1,1 @@
+"""Why an answer is identified: its formula, or the obstacle to one."""
