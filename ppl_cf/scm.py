@@ -285,7 +285,15 @@ class SCM(Report):
         """
         return plan(*self._ask(target, do, given))
 
-    def bounds(self, target: str | Query, *, do: Do = None, given: Given = None, time_limit: float = 20.0) -> Bounds:
+    @overload
+    def bounds(self, target: str | Query, **options: Any) -> Bounds: ...
+
+    @overload
+    def bounds(self, target: list[Any] | tuple[Any, ...], **options: Any) -> list[Bounds]: ...
+
+    def bounds(  # type: ignore[misc]
+        self, target: Any, *, do: Do = None, given: Given = None, time_limit: float = 20.0
+    ) -> Bounds | list[Bounds]:
         """The range of answers over every way in which the discrete sites might hide their noise.
 
         It assumes nothing, so `noise` has no effect. The arguments are those of `Study.bounds`.
@@ -299,6 +307,8 @@ class SCM(Report):
         Bounds on Y(X=0) given X == 1 and Y == 1
           between 0 and 0.333333 (sharp, by linear programme)
         """
+        if isinstance(target, list | tuple):
+            return [self.bounds(each, do=do, given=given, time_limit=time_limit) for each in target]
         session, question = self._ask(target, do, given)
         if any(isinstance(value, Policy | ByRow) for each in all_variables(question.target) for _, value in each.world):
             raise QueryError(

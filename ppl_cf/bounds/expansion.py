@@ -75,8 +75,7 @@ def expand(
     events = [part for event in evidence for part in conjuncts(event)]
     paths = _Paths(model, target, events)
     values = np.broadcast_to(paths.value(target), paths.weights.shape)
-    if not np.isfinite(values).all():
-        raise QueryError("The target is undefined for some units, as when it divides by zero. Rule them out in given=.")
+    check_defined(values)
     paths.weights = paths.weights * values
     paths.keep(values != 0)
 
@@ -100,6 +99,12 @@ def expand(
         factors.append(np.array(positions, dtype=int)[groups])
     table = np.array(factors, dtype=int).reshape(len(factors), len(paths.weights)).T
     return Polynomial(paths.weights, table).collected(), values
+
+
+def check_defined(values: np.ndarray | float) -> None:
+    """Refuse a target that has no value for some units."""
+    if not np.isfinite(values).all():
+        raise QueryError("The target is undefined for some units, as when it divides by zero. Rule them out in given=.")
 
 
 def code_of(name: str, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:

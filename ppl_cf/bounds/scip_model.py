@@ -37,7 +37,8 @@ class ScipModel:
                 "These bounds multiply the unknown responses of several variables, which takes a global solver "
                 "(the `solver` extra). Install it with: pip install pyscipopt"
             ) from None
-        self.scip, self.model = pyscipopt, pyscipopt.Model()
+        self.scip: Any = pyscipopt
+        self.model = self.scip.Model()
         self.model.hideOutput()
         self.row_blocks, self.column_blocks = region.blocks()
         self.blocks = region.blocks_of(rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import networkx as nx
 import numpy as np
@@ -88,20 +88,26 @@ class Study(Report):
         self._vocabulary = StudyVocabulary(levels, drawing.latent)
         self._evidence = Evidence(diagram, levels, samples, self._read_assumptions(assume))
 
-    def bounds(
+    @overload
+    def bounds(self, target: str | Query, **options: Any) -> Bounds: ...
+
+    @overload
+    def bounds(self, target: list[Any] | tuple[Any, ...], **options: Any) -> list[Bounds]: ...
+
+    def bounds(  # type: ignore[misc]
         self,
-        target: str | Query,
+        target: str | Query | Sequence[str | Query],
         *,
         do: Mapping[str, Any] | None = None,
         given: Given = None,
         time_limit: float = TIME_LIMIT,
-    ) -> Bounds:
+    ) -> Bounds | list[Bounds]:
         """The least and greatest mean of a target, over all models that fit the graph, data and assumptions.
 
         Parameters
         ----------
         target, do, given
-            As for `SCM.query`, with one row of evidence.
+            As for `SCM.query`, with one row of evidence. A list of targets gives a list of bounds, each on its own.
         time_limit : float
             Seconds for the global solver, where one is needed. After that the bounds are valid but not sharp.
 
@@ -120,6 +126,8 @@ class Study(Report):
           between -0.3 and 0.7 (sharp, by linear programme)
           sampling error is not included: see .interval()
         """
+        if not isinstance(target, str) and isinstance(target, Sequence):
+            return [self.bounds(each, do=do, given=given, time_limit=time_limit) for each in target]
         question = self._question(target, do, given, time_limit)
         bounds = data_bounds(self._evidence, question, time_limit)
         return replace(bounds, derive=partial(formula_for, self._evidence, question))

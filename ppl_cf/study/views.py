@@ -27,7 +27,8 @@ _ROWS_A_STRATUM, _MAX_STRATA = 100, 32
 Codes = Mapping[str, int]
 
 
-class SeenEvent(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class SeenEvent:
     """What some rows of a table show. Its probability in that table is `chance / given`."""
 
     chance: Polynomial

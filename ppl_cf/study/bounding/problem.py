@@ -152,7 +152,7 @@ class _Problem:
             ratio.responses,
             chances + [event.chance.moved(self.places) for event in events],
             [ONE] * len(chances) + [event.given.moved(self.places) for event in events],
-            np.array([entry.count for entry in (*tallies, *events)]),
-            np.array([entry.variance for entry in (*tallies, *events)]),
+            np.array([entry.count for entry in tallies] + [event.count for event in events]),
+            np.array([entry.variance for entry in tallies] + [event.variance for event in events]),
             np.array([*fitted, *(case.view_fit.fitted if case.view_fit else ())]),
         )

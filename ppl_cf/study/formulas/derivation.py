@@ -14,7 +14,7 @@ from operator import mul
 
 import numpy as np
 
-from ppl_cf.bounds.expansion import code_of
+from ppl_cf.bounds.expansion import check_defined, code_of
 from ppl_cf.errors import TooLargeError, UndeterminedError, listing
 from ppl_cf.graphs.diagram import Diagram, Names
 from ppl_cf.language.question import Question
@@ -102,6 +102,7 @@ class _Derivation:
             value = 1.0 if averaged else unit.number(target)
             if not (value and all(unit.number(event) for event in events) and unit.follow(averaged)):
                 continue
+            check_defined(value)
             fraction = self.probability(unit)
             if averaged and isinstance(outcome := unit.values[averaged], Symbol):
                 fraction = Fraction((Quantity(outcome),)) * fraction

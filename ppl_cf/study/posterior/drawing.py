@@ -21,7 +21,7 @@ from ppl_cf.errors import (
 )
 from ppl_cf.inference.convergence import rhat
 from ppl_cf.isolation import isolated, resolve_seed
-from ppl_cf.progress import progress
+from ppl_cf.progress import expect, progress
 from ppl_cf.study.evidence import Evidence
 from ppl_cf.study.posterior.couplings import coupled_draws
 from ppl_cf.study.posterior.hamiltonian import SheetSampler, conjugate_draws, normalised
@@ -118,6 +118,7 @@ def _until_chains_agree(
     position = sampler.scatter(CHAINS)
     sampler.run(position, _WARMUP, tune=True)
     with progress(None, f"Sampling {sites}", progress_bar) as bar:
+        expect(bar, count)
         thinning, kept = 1, sampler.run(position, count, tick=bar.update)
         # R-hat is noisy in short chains, so they are allowed more.
         while not (worst := _worst_rhat(summarise(kept))) <= max(_RHAT, 1 + 4 / count):
@@ -129,6 +130,7 @@ def _until_chains_agree(
                     "or use .bounds()."
                 )
             thinning *= 2
+            expect(bar, (count - count // 2) * thinning)
             later = sampler.run(position, count - count // 2, thinning, tick=bar.update)
             kept = np.concatenate([kept[:, count % 2 + 1 :: 2], later], axis=1)
     return kept
@@ -145,8 +147,10 @@ def _fit_by_svi(district: District, draws: int, generator: np.random.Generator, 
     shapes = _fit_guide(district, guess, int(generator.integers(2**62)))
     position = sampler.place(normalised(generator.standard_gamma(shapes, (draws, len(shapes))) + 1e-12))
     with progress(None, f"Refining {district.theta}", progress_bar) as bar:
+        expect(bar, 6)
         theta = sampler.run(position, 1, 6, tune=True, tick=bar.update)
         for steps in (4, 8, 16, 32, 64):
+            expect(bar, steps)
             before, theta = summarise(theta[:, 0]), sampler.run(position, 1, steps, tick=bar.update)
             scores = [(side - side.mean(axis=0)) / side.std(axis=0) for side in (before, summarise(theta[:, 0]))]
             if (scores[0] * scores[1]).mean(axis=0).max() < 0.1 + 3 / np.sqrt(draws):

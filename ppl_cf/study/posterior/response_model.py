@@ -168,7 +168,8 @@ class ResponseModel(SelfTabulating):
     def tables(self, extra: Mapping[str, Collection[float]], draws: Mapping[str, np.ndarray]) -> Tables:
         for name, unknown in extra.items():
             raise UnknownValues(name, sorted(unknown), list(self.values.get(name, ())))
-        tables, outcomes = Tables(fixed_by_draw=set(draws)), {}
+        tables = Tables(fixed_by_draw=set(draws))
+        outcomes: dict[str, tuple[Names, np.ndarray]] = {}
         for district in self.districts:
             theta = np.asarray(draws[district.theta], dtype=float)
             tables.by_site[district.choice] = Table((DRAW,), np.arange(theta.shape[1], dtype=float), probs=theta)

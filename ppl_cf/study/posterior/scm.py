@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl_cf.language.question import Given, Query, ask
+from ppl_cf.language.question import Given, ask
 from ppl_cf.language.states import SpeltStates
-from ppl_cf.results.answer import Answer
-from ppl_cf.scm import SCM
+from ppl_cf.scm import SCM, Do
 from ppl_cf.study.labels import Levels, StudyVocabulary
 from ppl_cf.study.posterior.response_model import ResponseModel
 
@@ -37,15 +36,17 @@ class PosteriorSCM(SCM):
         }
         self._labels, self._notes = StudyVocabulary({**levels, **own}), notes
 
-    def query(
-        self, target: str | Query, *, do: Mapping[str, Any] | None = None, given: Given = None, **options: Any
-    ) -> Answer:  # type: ignore[override]
+    def query(self, target: Any, *, do: Do = None, given: Given = None, **options: Any) -> Any:  # type: ignore[override]
         """Answer a question under each posterior draw: see `SCM.query`."""
-        question = ask(target, do, given, self._labels)
-        # A bare variable is answered with its table of probabilities, which needs no order.
-        self._labels.check(question.target, as_label=True)
-        for event in question.events:
-            self._labels.check(event)
-        answer = super().query(target, do=do, given=given, **options)
-        answer.assumptions += self._notes
-        return answer
+        is_list = isinstance(target, list | tuple)
+        plain = {name: value for name, value in do.items() if np.isscalar(value)} if isinstance(do, Mapping) else do
+        for each in target if is_list else [target]:
+            question = ask(each, plain, given, self._labels)
+            # A bare variable is answered with its table of probabilities, which needs no order.
+            self._labels.check(question.target, as_label=True)
+            for event in question.events:
+                self._labels.check(event)
+        answers = super().query(target, do=do, given=given, **options)
+        for answer in answers if isinstance(answers, list) else [answers]:
+            answer.assumptions += self._notes
+        return answers
