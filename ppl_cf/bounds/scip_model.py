@@ -13,7 +13,7 @@ from ppl_cf.errors import Error
 
 _MAX_CORNER_COLUMNS = 12
 _MAX_CORNERS = 100
-_MAX_LIFTED_COLUMNS = 64  # multiplying a larger block through costs more than the tighter relaxation saves
+_MAX_LIFTED_COLUMNS = 8  # multiplying a larger block through costs more than the tighter relaxation saves
 # SCIP's dual bound is proven if it finished or met a limit. It catches Ctrl-C itself, and reports it as a status.
 _PROVEN = ("optimal", "gaplimit", "timelimit", "memlimit")
 _INTERRUPTED = ("userinterrupt", "terminate")
