@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
@@ -13,6 +14,9 @@ from ppl_cf.bounds.extremes import check_request
 from ppl_cf.bounds.models import model_extremes
 from ppl_cf.deadline import within
 from ppl_cf.errors import ModelError, QueryError, suggestion
+from ppl_cf.explanation.attribution import Attribution, attribute
+from ppl_cf.explanation.causes import Candidates, Causes, find_causes
+from ppl_cf.explanation.recourse import Recourse, find_recourse
 from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.inference.methods import NAMES
 from ppl_cf.inference.task import Request
@@ -335,6 +339,104 @@ class SCM(Report):
         session = self._session()
         request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
         return simulate(session, _count("n", n, least=0), do, given, request)
+
+    def attribute(
+        self,
+        target: str,
+        *,
+        given: Given = None,
+        num_samples: int | None = None,
+        seed: int | None = None,
+        progress_bar: bool = True,
+    ) -> Attribution:
+        """Share out a target's distance from its usual mean among the random sites, and rank the root causes.
+
+        `given` is one unit, or a table of them. Without it, the shares are those of the target's variance.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.feeder import feeder
+        >>> cf.SCM(feeder).attribute("L", given={"T": 1, "W": 0}).shares.to_dict()
+        {'T': 0.375, 'W': -0.125}
+        """
+        session = self._session()
+        question, request = (
+            session.question(target, None, given),
+            _request(session, "auto", num_samples, seed, progress_bar),
+        )
+        result = session.run(lambda: attribute(session, question, request, of_variance=given is None), request.seed)
+        if not result.is_exact:
+            resolve_seed(seed)
+        return result
+
+    def causes(
+        self,
+        event: str,
+        *,
+        given: Given = None,
+        candidates: Candidates = None,
+        max_size: int = 3,
+        num_samples: int | None = None,
+        seed: int | None = None,
+        progress_bar: bool = True,
+    ) -> Causes:
+        """Find the actual causes of an event, by Halpern's modified definition.
+
+        Parameters
+        ----------
+        candidates : list of names, or dict of lists, optional
+            The sites that may be part of a cause, perhaps with the values to try. By default, all that reach the event.
+        max_size : int
+            The most sites in one cause.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.stones import stones
+        >>> cf.SCM(stones).causes("Y == 1", given={"ST": 1, "BT": 1}).table
+           cause  probability  responsibility   held
+        0  (ST,)          1.0             0.5  (BH,)
+        1  (SH,)          1.0             0.5  (BH,)
+        """
+        session, max_size = self._session(), _count("max_size", max_size, least=1)
+        question, request = (
+            session.question(event, None, given),
+            _request(session, "auto", num_samples, seed, progress_bar),
+        )
+        result = session.run(lambda: find_causes(session, question, request, candidates, max_size), request.seed)
+        if not result.is_exact:
+            resolve_seed(seed)
+        return result
+
+    def recourse(
+        self,
+        goal: str,
+        *,
+        given: Given = None,
+        actions: Mapping[str, Any],
+        cost: Mapping[str, float] | None = None,
+        prob: float = 0.9,
+        seed: int | None = None,
+        progress_bar: bool = True,
+    ) -> Recourse:
+        """Find the cheapest action under which the event `goal` would hold for a unit, with probability `prob`.
+
+        Parameters
+        ----------
+        actions : dict
+            What may be set: a range as a tuple, or a list of values, as in ``{"savings": (0, 5e4), "job": ["full"]}``.
+        cost : dict, optional
+            A price per unit of change. By default a change costs its size in standard deviations, or 1 for a label.
+
+        Examples
+        --------
+        >>> from ppl_cf.models.feeder import feeder
+        >>> cf.SCM(feeder).recourse("L == 0", given={"T": 1, "W": 0}, actions={"D": [0], "O": [0], "B": [0]}).do
+        {'D': 0}
+        """
+        session = self._session()
+        request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
+        question_under = partial(session.question, goal, given=given)
+        return session.run(lambda: find_recourse(session, question_under, request, actions, cost, prob), request.seed)
 
     @property
     def graph(self) -> nx.DiGraph:

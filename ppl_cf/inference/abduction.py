@@ -60,7 +60,12 @@ class Abduction:
             return None
         cuts = {name: noise_cuts(self.problem, name) for name in self._unsettled}
         picks, weights, noise = np.arange(len(self.group)), self.weights, dict[str, np.ndarray]()
+        # In plain Python, any site may depend on those before it. Where none was seen to, the runs will check that.
+        unlisted = (name for name, edges in cuts.items() if edges is None and self._is_fixed(name))
+        steady = [name for name in unlisted if name in self.problem.hidden and not self.problem.structure.causes(name)]
         for name, edges in cuts.items():
+            if name in steady:
+                continue
             if edges is None:
                 return None
             low, high = (end[picks, None] for end in self._stretch(name))
@@ -71,7 +76,7 @@ class Abduction:
             starts, stops = ((ends - low)[kept, piece] / (high - low)[kept, 0] for ends in (starts, stops))
             noise = {other: array[kept] for other, array in noise.items()} | {name: ndtri((starts + stops) / 2)}
             picks, weights = picks[kept], weights[kept] * (stops - starts)
-        return self._units(picks, noise, weights)
+        return replace(self._units(picks, noise, weights), steady=tuple(steady))
 
     def recovering(self, names: Collection[str]) -> "Abduction":
         """The same posterior, with units that know the noise of some sites even where no action needs it."""
@@ -90,12 +95,13 @@ class Abduction:
         problem = self.problem
 
         def is_open(site: Site) -> bool:
-            if site.name not in problem.known and np.isnan(self.values.get(site.name, np.nan)).any():
-                return True
-            is_rerun = len(problem.scope.worlds_of(site.name)) > 1 and problem.structure.causes(site.name)
-            return bool(is_rerun and (site.discrete or site.point_masses))
+            is_rerun = len(problem.scope.worlds_of(site.name)) > 1
+            return not self._is_fixed(site.name) or (is_rerun and bool(site.discrete or site.point_masses))
 
         return [name for name in dict(problem.free_noise()) if is_open(problem.sites[name])]
+
+    def _is_fixed(self, name: str) -> bool:
+        return name in self.problem.known or not np.isnan(self.values.get(name, np.nan)).any()
 
     def _stretch(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """By particle, the part of [0, 1] in which the site's noise gives its value."""
@@ -170,7 +176,7 @@ def abduct_once(
         return Abduction(problem, world, row_of, np.arange(rows * draws), weights, {}, np.full(rows, np.inf))
 
     found, _ = estimate(structure, question, replace(request, also=also, needs_also=True))
-    ess = np.nan_to_num(found.per_group.get("ess", np.full(rows * draws, np.inf)), nan=np.inf, posinf=np.inf)
+    ess: np.ndarray = np.fmin(found.per_group.get("ess", np.inf), np.full(rows * draws, np.inf))
     is_split = found.weights[0, 0].size > 1  # the parts of a plate have weights of their own
     if is_split:
         found = found.resampled(request.keep or 1, np.random.default_rng([request.seed, 1]))
@@ -196,24 +202,28 @@ def _check_fit(problem: Problem, particles: Particles) -> None:
     if not particles.alive.all():
         rows = particles.group[~particles.alive] // problem.draw_count
         raise problem.question.impossible(np.isin(np.arange(problem.question.rows), rows), problem.draw_count > 1)
-    check_particles(problem, particles)
+    check_particles(replace(problem, trusts_noise=True), particles)  # there is only one world so far
 
 
 def noise_cuts(problem: Problem, name: str) -> np.ndarray | None:
     """Points of [0, 1] between which a site's noise gives one value for each setting of its parents, if any do."""
-    site, structure = problem.sites[name], problem.structure
-    if site.shape or not site.categories:
+    if problem.noise_shape(name) or (probs := probability_rows(problem.structure, name)) is None:
         return None
-    is_monotone = problem.kind(name) in (None, "monotone") or not structure.causes(name)
-    if not is_monotone or problem.noise_shape(name):
-        return None
-    probs = site.probs
-    if probs is None and (table := structure.tables().by_site.get(name)):
-        probs = table.probs
-    if probs is None:
+    if problem.kind(name) == "independent" and (problem.structure.causes(name) or (probs != probs[0]).any()):
         return None
     cuts = np.unique(np.append(probs.cumsum(axis=-1).clip(max=1), (0, 1)))
     return cuts[np.diff(cuts, append=np.inf) > _SLIVER * cuts]
+
+
+def probability_rows(structure: Structure, name: str) -> np.ndarray | None:
+    """A scalar discrete site's probabilities, with a row for each setting of its parents, if those can be listed."""
+    site = structure.sites[name]
+    if site.shape or not site.categories:
+        return None
+    probs = site.probs
+    if probs is None and (table := structure.tables(patient=False).by_site.get(name)):
+        probs = table.probs
+    return None if probs is None else probs.reshape(-1, probs.shape[-1])
 
 
 def fresh_noise(problem: Problem, names: Collection[str], count: int, rng: np.random.Generator, block: int) -> Arrays:

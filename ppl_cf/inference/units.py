@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from ppl_cf.errors import ModelError
 from ppl_cf.inference.evidence import check_particles
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
@@ -30,6 +31,7 @@ class Units:
     world: World  # every site that may be set or redrawn, with its value left open
     particles: Particles
     weights: np.ndarray  # of listed units, their probabilities; of drawn ones, 1
+    steady: tuple[str, ...] = ()  # discrete sites whose noise was not listed, since nothing was seen to affect them
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -78,15 +80,21 @@ class Units:
             noise = noise | keyed
             before = units._with(noise=noise)
         check_particles(problem, after)
+        for name in self.steady:
+            if (np.abs(settings.get(name, np.nan) - units.particles.runs[FACTUAL].setting[name]) > 0).any():
+                raise ModelError(
+                    f"The site {name!r} depends on others in a way that reading the model's Python missed. Write its "
+                    "mechanism with tensors."
+                )
         return self.factual | after.runs[world].value
 
-    def outcomes(self, term: Term, cases: int, change: Change) -> np.ndarray:
-        """By unit and case, a scalar term's value under each of many changes."""
+    def outcomes(self, measure: Callable[[Particles], np.ndarray], cases: int, change: Change) -> np.ndarray:
+        """By unit and case, a number that is measured after each of many changes, as if they had been factual."""
         parts = []
         for runs in self.batches(len(self) * cases):
             unit, case = np.divmod(runs, cases)
             units = self.take(unit)
-            parts.append(units.evaluate(term, units.predict(*change(unit, case))))
+            parts.append(measure(units._with(value=units.predict(*change(unit, case)))))
         return np.concatenate(parts).reshape(len(self), cases)
 
     def batches(self, runs: int) -> Iterator[np.ndarray]:
