@@ -2,29 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import logit
+from scipy.special import softmax
 
-from ppl_cf.regression.families import Binary, Count, Family, Hurdle, Ordered, Unordered, Warp, Warped
+from ppl_cf.regression import choice
+from ppl_cf.regression.bases import Basis
+from ppl_cf.regression.candidates import Candidates
+from ppl_cf.regression.families import Binary, Family, Hurdle, Warp, Warped
 from ppl_cf.regression.inputs import Inputs, read_inputs
+from ppl_cf.regression.laplace import Posterior
 from ppl_cf.regression.regression import Regression
-from ppl_cf.regression.scales import natural_warp, normalising_warp, promising_warp, warped
+from ppl_cf.regression.scales import dequantised
 from ppl_cf.regression.search import Search
 from ppl_cf.regression.support import log_odds
-from ppl_cf.regression.terms import Term, Terms, joined
+from ppl_cf.regression.terms import Terms
 
 DRAWS = 64
-_MOST_GRADES = 12  # whole numbers up to this may be grades on a scale
-_UNSEEN_GRADES = 3  # how many grades above the highest one seen stay possible
-_LARGEST_COUNT = 1000  # whole numbers whose median is larger are measurements
-_COUNT_BONUS = 0.03  # in nats a row: whole numbers are counts, unless another family fits them clearly better
-_POINT_MASS = 0.05  # a value that this share of a continuous column has may need a probability of its own
+_ROWS_SEARCHED = 20_000  # terms are chosen on this many rows, and then fitted to all
 _NEVER = 30.0  # the log odds against a new value in a column that was constant
 _FEW_ROWS = 10  # too few to learn anything of the parents from
-_LEAD = 3.0  # a search ends once its rival leads by this many times what it gained in its last round
+_TEMPERATURE = 6.0  # rival fits share the draws by their evidence, which is itself only good to some nats
+_SLOPE_BEYOND = 0.25  # the doubt about a standardised slope, where the data have ended
+_SLACK = 0.5  # how far a spread or a skew may go beyond what it is at any row
 
 
 class Fit(NamedTuple):
@@ -35,19 +38,18 @@ class Fit(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """A term's weights in one predictor, by draw and feature."""
-
     parameter: int
-    term: Term
-    draws: np.ndarray
+    basis: Basis
+    draws: np.ndarray  # by draw and feature
 
 
 class _Part(NamedTuple):
-    """The fit of a family, which may yet get a hurdle."""
+    """The fit of a family, which may yet get a hurdle. Its arrays are by parameter."""
 
     family: Family
     weights: list[_Weights]
-    shifts: np.ndarray  # by parameter and row: from the fit to the held-out fit
+    shifts: np.ndarray  # and by row: from the fit to the held-out fit
+    limits: np.ndarray  # the lowest and the highest
 
 
 def fit_column(
@@ -63,28 +65,17 @@ def fit_column(
     A column of labels holds their positions, and `labels` or `parent_labels` says how many there are.
     """
     inputs = read_inputs(parents, parent_labels or [0] * parents.shape[1])
-    rows = _Rows(inputs, torch.from_numpy(parents), values, rng)
-    if labels:
-        part = rows.best(_for_labels(values, labels, is_ordered))
-    elif np.isin(values, (0, 1)).all() and np.ptp(values):
-        part = rows.best([Binary(log_odds(values))])
-    else:
-        part = _fit_numbers(rows)
+    order = rng.permutation(len(values))  # so that the first rows are a fair sample
+    rows = _Rows(inputs, torch.from_numpy(parents[order]), values[order], rng)
+    part = rows.fit(choice.for_labels(values, labels, is_ordered)) if labels else _fit_numbers(rows)
 
-    terms = list(dict.fromkeys(each.term for each in part.weights))
-    basis, places = joined([term.basis for term in terms])
-    weights = np.zeros((DRAWS, len(basis), len(part.shifts)))
-    for parameter, term, draws in part.weights:
-        weights[:, places[terms.index(term)], parameter] += draws * term.amplitudes
-    regression = Regression(part.family, inputs, not _is_linear(part.family), basis, torch.from_numpy(weights))
-    return Fit(regression, torch.stack(regression.central(rows.parents)).numpy() + part.shifts)
-
-
-def _is_linear(family: Family) -> bool:
-    """Whether the column changes in proportion to its first predictor."""
-    if isinstance(family, Hurdle):
-        return _is_linear(family.inner)
-    return not family.warp.ends if isinstance(family, Warped) else getattr(family, "link", None) != "log"
+    weights = {each.basis: np.zeros((DRAWS, len(each.basis), len(part.limits))) for each in part.weights}
+    for parameter, basis, draws in part.weights:
+        weights[basis][..., parameter] += draws
+    arrays = np.concatenate(list(weights.values()), axis=1), *part.limits.T.copy()
+    regression = Regression(part.family, inputs, tuple(weights), *map(torch.from_numpy, arrays))
+    held_out = torch.stack(regression.central(rows.parents)).numpy() + part.shifts
+    return Fit(regression, held_out.clip(*part.limits.T[..., None])[:, order.argsort()])
 
 
 @dataclass(frozen=True)
@@ -94,145 +85,111 @@ class _Rows:
     values: np.ndarray
     rng: np.random.Generator
 
-    def take(self, rows: np.ndarray) -> "_Rows":
-        return replace(self, parents=self.parents[rows], values=self.values[rows])
+    @cached_property
+    def candidates(self) -> Candidates:
+        return Candidates(self.inputs, self.parents[:_ROWS_SEARCHED])
 
-    def search(self, family: Family) -> Search:
-        return Search(family, self.inputs, self.inputs(self.parents), self.values, _is_linear(family))
+    def fit(self, options: list[choice.Option], smoothed: np.ndarray | None = None) -> _Part:
+        """The best of some families. Continuous ones are fitted to the `smoothed` values."""
 
-    def best(self, families: Sequence[Family]) -> _Part:
-        return self.drawn(_race({self.search(family): 0.0 for family in families}))
+        def values_for(family: Family) -> np.ndarray:
+            return self.values if smoothed is None or family.is_discrete else smoothed
 
-    def drawn(self, search: Search) -> _Part:
-        """Draws about the mode. They come in opposite pairs, so that few of them still have the right mean."""
-        posterior = search.posterior
-        shifts = posterior.held_out_shifts()
-        posterior.arrange(posterior.blocks + search.doubts())
-        weights = posterior.weights + self._normals(len(posterior.weights)) @ posterior.root
-        found = [
-            _Weights(block.parameter, block.term, weights[:, place])
-            for block, place in zip(posterior.blocks, posterior.places, strict=True)
-        ]
-        beyond = search.terms.beyond()
-        if len(beyond.basis):
-            found += [_Weights(at, beyond, _BEYOND * self._normals(len(beyond.basis))) for at in search.main]
-        return _Part(posterior.family, found, shifts)
+        def start(family: Family) -> Search:
+            return Search(family, self.candidates, values_for(family)[:_ROWS_SEARCHED])
 
-    def _normals(self, count: int) -> np.ndarray:
-        half = self.rng.standard_normal((DRAWS // 2, count))
-        left, _, right = np.linalg.svd(half, full_matrices=False)  # as uncorrelated as so few draws can be
-        half = left @ right * np.sqrt(max(half.shape))
-        return np.stack([half, -half], axis=1).reshape(DRAWS, count)
+        shares = _shares(choice.best_searches(options, start, self.rng))
+        search = next(iter(shares))
+        family = search.posterior.family
+        weights, shifts, fitted = [], 0.0, []
+        pairs = np.repeat(np.arange(len(shares)), list(shares.values()))[self.rng.permutation(DRAWS // 2)]
+        for at, (rival, share) in enumerate(shares.items()):
+            posterior = self._on_all_rows(rival, values_for(family))
+            shifts += posterior.held_out_shifts() * share / (DRAWS // 2)
+            fitted.append(posterior.fitted)
+            draws = np.zeros((DRAWS, len(posterior.weights)))
+            draws[np.repeat(pairs == at, 2)] = posterior.weights + self._normals(share, draws.shape[1]) @ posterior.root
+            blocks = zip(posterior.blocks, posterior.places, strict=True)
+            weights += [_Weights(block.parameter, block.term.basis, draws[:, place]) for block, place in blocks]
+        if len(beyond := self.candidates.terms.beyond().basis):
+            weights += [_Weights(at, beyond, _SLOPE_BEYOND * self._normals(DRAWS // 2, len(beyond))) for at in search.main]
+        limits = _no_limits(family)
+        for at in search.minor:
+            limits[at] = np.quantile([each[at] for each in fitted], [0.001, 0.999]) + np.array([-_SLACK, _SLACK])
+        return _Part(family, weights, np.asarray(shifts), limits)
+
+    def _on_all_rows(self, search: Search, values: np.ndarray) -> Posterior:
+        """The search's fit, with its doubts. They add variance, and leave the mode where it is."""
+        posterior, doubts = search.posterior, search.doubts()
+        if len(values) > _ROWS_SEARCHED:
+            features = Candidates(self.inputs, self.parents).features
+            blocks = [replace(block, features=features(block.term)) for block in posterior.blocks + doubts]
+            posterior, doubts = Posterior(posterior.family, values, blocks), []
+            posterior.settle(tolerance=1.0)
+        posterior.arrange(posterior.blocks + doubts)
+        return posterior
+
+    def _normals(self, pairs: int, count: int) -> np.ndarray:
+        """Draws in opposite pairs, as uncorrelated as so few can be, so that their mean and spread are nearly exact."""
+        left, _, right = np.linalg.svd(self.rng.standard_normal((pairs, count)), full_matrices=False)
+        half = left @ right * np.sqrt(max(pairs, count))
+        return np.stack([half, -half], axis=1).reshape(2 * pairs, count)
 
 
-_BEYOND = 0.25
+def _shares(rivals: list[Search]) -> dict[Search, int]:
+    """How many pairs of draws go to each."""
+    chances = softmax([search.posterior.evidence() / _TEMPERATURE for search in rivals])
+    pairs = np.diff(np.round(DRAWS // 2 * chances.cumsum()), prepend=0)
+    return {search: int(count) for search, count in zip(rivals, pairs, strict=True) if count}
 
 
-def _race(bonuses: dict[Search, float]) -> Search:
-    """Advance the searches together, and give up on those that fall hopelessly behind."""
-    scores = {search: search.posterior.evidence() + bonus for search, bonus in bonuses.items()}
-    while len(scores) > 1 and not all(search.is_done for search in scores):
-        hopes = {}
-        for search, before in scores.items():
-            if not search.is_done:
-                search.advance()
-            scores[search] = search.posterior.evidence() + bonuses[search]
-            hopes[search] = scores[search] + _LEAD * abs(scores[search] - before)
-        scores = {search: score for search, score in scores.items() if hopes[search] >= max(scores.values())}
-    winner = max(scores, key=scores.__getitem__)
-    winner.finish()
-    return winner
-
-
-def _for_labels(values: np.ndarray, count: int, is_ordered: bool) -> list[Family]:
-    if count == 2:
-        return [Binary(log_odds(values))]
-    counts = np.bincount(values.astype(int), minlength=count) + 1e-3
-    shares = counts / counts.sum()
-    unordered = Unordered(tuple(np.log(shares).tolist()))
-    return [Ordered(tuple(logit(shares.cumsum()[:-1]).tolist())), unordered] if is_ordered else [unordered]
+def _no_limits(family: Family) -> np.ndarray:
+    return np.tile([-np.inf, np.inf], (len(family.predictors) + len(family.shapes), 1))
 
 
 def _fit_numbers(rows: _Rows) -> _Part:
-    values = rows.values
-    distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) > 1 and distinct[0] >= 0 and not (distinct % 1).any() and np.median(values) <= _LARGEST_COUNT:
-        families: list[Family] = [Count(float(values.mean()))]
-        if len(rows.inputs):
-            families.append(Count(float(values.mean()), "linear"))
-        bonuses = {rows.search(family): _COUNT_BONUS * len(values) for family in families}
-        if distinct[-1] <= _MOST_GRADES:
-            grades = _for_labels(values, int(distinct[-1]) + 1 + _UNSEEN_GRADES, is_ordered=True)[0]
-            return rows.drawn(_race(bonuses | {rows.search(grades): _COUNT_BONUS * len(values)}))
-        if _point_mass(distinct, counts) is None:
-            return rows.drawn(_race(bonuses | dict.fromkeys(_continuous(rows, None), 0.0)))
-        return rows.drawn(_race(bonuses))
-    return _fit_continuous(rows, floor=None)
+    counts = choice.for_counts(rows.values)
+    if counts and not choice.may_be_measured(rows.values):
+        return rows.fit(counts)
+    return _fit_measurements(rows, None, counts)
 
 
-def _point_mass(distinct: np.ndarray, counts: np.ndarray) -> float | None:
-    """A value that is far commoner than rounding can explain, or a zero among positive values that fall short of it."""
-    usual = np.sort(counts)[-3] if len(counts) > 2 else 0
-    if counts.max() >= max(_POINT_MASS * counts.sum(), 3 * usual, 3) or len(distinct) == 1:
-        return float(distinct[counts.argmax()])
-    return 0.0 if distinct[0] == 0 and counts[0] > 2 * np.median(counts) else None
-
-
-def _fit_continuous(rows: _Rows, floor: float | None) -> _Part:
-    distinct, counts = np.unique(rows.values, return_counts=True)
-    at = _point_mass(distinct, counts)
+def _fit_measurements(rows: _Rows, floor: float | None, counts: list[choice.Option]) -> _Part:
+    """A value with a probability of its own gets a hurdle, whose two sides are fitted apart."""
+    at = choice.point_mass(rows.values)
     if at is None:
-        return rows.drawn(_race(dict.fromkeys(_continuous(rows, floor), 0.0)))
+        smoothed = dequantised(rows.values, floor, rows.rng)
+        options = choice.for_measurements(smoothed[:_ROWS_SEARCHED], rows.candidates, floor, is_whole=bool(counts))
+        return rows.fit(counts + options, smoothed)
 
     is_special = rows.values == at
-    rest = rows.take(~is_special)
-    if len(rest.values) >= _FEW_ROWS:
-        inner = _fit_continuous(rest, at if at == distinct[0] and floor is None else floor)
-    else:
+    rest = replace(rows, parents=rows.parents[~is_special], values=rows.values[~is_special])
+    if len(rest.values) < _FEW_ROWS:
         inner = _guessed(rest, at)
-    if is_special.all():
-        gate = _Part(Binary(_NEVER), [], np.zeros((1, len(is_special))))
     else:
-        gate = replace(rows, values=1.0 * is_special).best([Binary(log_odds(is_special))])
+        inner = _fit_measurements(rest, at if floor is None and at == rows.values.min() else floor, [])
+    odds = _NEVER if is_special.all() else log_odds(is_special)
+    gate = _unfitted(rows, Binary(odds)) if is_special.all() else replace(rows, values=1.0 * is_special).fit([choice.Option(Binary(odds))])
 
     last = len(inner.family.predictors)
     weights = [each._replace(parameter=each.parameter + (each.parameter >= last)) for each in inner.weights]
     weights += [each._replace(parameter=last) for each in gate.weights]
     shifts = np.zeros((len(inner.shifts), len(is_special)))
     shifts[:, ~is_special] = inner.shifts
-    family = Hurdle(inner.family, gate.family.log_odds, at)  # type: ignore[attr-defined]
-    return _Part(family, weights, np.insert(shifts, last, gate.shifts[0], axis=0))
+    shifts, limits = np.insert(shifts, last, gate.shifts, axis=0), np.insert(inner.limits, last, gate.limits, axis=0)
+    return _Part(Hurdle(inner.family, odds, at), weights, shifts, limits)
 
 
 def _guessed(rest: _Rows, at: float) -> _Part:
     """For the few values, or none, that are not the usual one: a wide distribution on their side of it."""
     gaps = rest.values - at
     size = float(np.abs(gaps).mean()) if len(gaps) else max(abs(at), 1.0) / 10
-    if len(gaps) and (gaps * gaps[0] > 0).all():
-        warp = Warp((at,), size * 1e-9)
-        family = Warped(warp, float(warp(torch.from_numpy(rest.values)).mean().round()))
-    else:
-        family = Warped(Warp((at,), size))
-    nothing = _Weights(0, Terms(rest.inputs).constant(), np.zeros((DRAWS, 1)))
-    return _Part(family, [nothing], np.zeros((len(family.predictors) + len(family.shapes), len(gaps))))
+    if not len(gaps) or (gaps * gaps[0] < 0).any():
+        return _unfitted(rest, Warped(Warp((at,), size)))
+    warp = Warp((at,), 10 ** np.floor(np.log10(size) - 9))
+    return _unfitted(rest, Warped(warp, float(warp(torch.from_numpy(rest.values)).mean().round())))
 
 
-def _continuous(rows: _Rows, floor: float | None) -> list[Search]:
-    """Searches on the scales that look promising."""
-    # Rounded values are spread over their steps, and exact ones a little, so that no spread can shrink to nothing.
-    distinct = np.unique(rows.values)
-    step = np.diff(distinct).min() if 1 < len(distinct) < 0.9 * len(rows.values) else 0.0
-    bounds = natural_warp(rows.values).ends + (() if floor is None else (floor,))
-    room = np.min([np.abs(rows.values - end) for end in bounds], axis=0) if bounds else np.inf
-    width = np.minimum(max(step, 1e-5 * (rows.values.std() or abs(distinct[0]) or 1.0)), room if step else room / 1000)
-    rows = replace(rows, values=rows.values + width * rows.rng.uniform(-0.5, 0.5, len(rows.values)))
-
-    terms = Terms(rows.inputs)
-    if not terms.varies.any():
-        return [rows.search(warped(rows.values, normalising_warp(rows.values)))]
-    coordinates = rows.inputs(rows.parents)
-    trial = [terms.lines(terms.varies, go_on=False), *terms.smooth(np.eye(terms.size)[:, terms.is_even], most=2)]
-    features = np.vstack([(term.basis(coordinates).numpy() * term.amplitudes).T for term in trial])
-    warp = promising_warp(rows.values, features, floor)
-    warps = [Warp()] * (floor is None) + ([] if warp is None else [warp])
-    return [rows.search(warped(rows.values, warp)) for warp in warps]
+def _unfitted(rows: _Rows, family: Family) -> _Part:
+    nothing, limits = _Weights(0, Terms(rows.inputs).constant().basis, np.zeros((DRAWS, 1))), _no_limits(family)
+    return _Part(family, [nothing], np.zeros((len(limits), len(rows.values))), limits)

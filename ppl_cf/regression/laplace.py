@@ -1,6 +1,7 @@
 """The posterior of a family's predictors for a given set of terms, as a normal distribution about its mode."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -20,13 +21,15 @@ class Block:
 
     parameter: int
     term: Term
-    features: np.ndarray  # by feature and row, with the amplitudes
+    features: np.ndarray  # by feature and row
     variance: float = 1.0
     is_fixed: bool = False
     cost: float = 0.0  # minus the log prior odds of having it at all
+    weights: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def __post_init__(self) -> None:
-        self.weights = np.zeros(len(self.features))
+        if not len(self.weights):
+            self.weights = np.zeros(len(self.features))
 
 
 class Posterior:
@@ -39,7 +42,26 @@ class Posterior:
         self.arrange(blocks)
 
     def arrange(self, blocks: list[Block]) -> None:
-        """Take these blocks. Each parameter's first is its constant."""
+        """Take these blocks, with the weights that they hold."""
+        self._lay_out(blocks)
+        self._expand()
+
+    def refitted(self, blocks: list[Block]) -> "Posterior":
+        """A copy with other blocks, whose weights are set to come as close as they can to the present fit."""
+        other = copy.copy(self)
+        other._lay_out(blocks)
+        other._curve()
+        pulls = np.einsum("pqn,qn->pn", self.information, self.fitted) + self.scores
+        other._set(other.covariance @ other._by_feature(pulls))
+        other._expand()
+        return other
+
+    def _set(self, weights: np.ndarray) -> None:
+        self.weights = weights
+        for block, place in zip(self.blocks, self.places, strict=True):
+            block.weights = weights[place]
+
+    def _lay_out(self, blocks: list[Block]) -> None:
         self.blocks = sorted(blocks, key=lambda block: block.parameter)
         sizes = [len(block.features) for block in self.blocks]
         ends = np.cumsum(sizes)
@@ -48,7 +70,6 @@ class Posterior:
         self.weights = np.concatenate([block.weights for block in self.blocks])
         edges = np.repeat([block.parameter for block in self.blocks], sizes).searchsorted(np.arange(self.count + 1))
         self.owned = [slice(*edges[at : at + 2]) for at in range(self.count)]
-        self._expand()
 
     def parameters(self, weights: np.ndarray) -> np.ndarray:
         return np.stack([weights[own] @ self.features[own] for own in self.owned])
@@ -66,6 +87,9 @@ class Posterior:
         self.log_likelihood = self._log_likelihood(self.fitted)
         self.scores = self.family.score(parameters, self.values).numpy()
         self.information = self.family.information(parameters).numpy()
+        self._curve()
+
+    def _curve(self) -> None:
         self.curvature = np.zeros((len(self.weights),) * 2)
         for first, second in combinations_with_replacement(range(self.count), 2):
             rows, columns, information = self.owned[first], self.owned[second], self.information[first, second]
@@ -90,29 +114,30 @@ class Posterior:
         return variances * self.information[parameter, parameter]
 
     def gradient(self) -> np.ndarray:
-        by_parameter = [self.features[own] @ scores for own, scores in zip(self.owned, self.scores, strict=True)]
-        return np.concatenate(by_parameter) - self._precisions() * self.weights
+        return self._by_feature(self.scores) - self._precisions() * self.weights
+
+    def _by_feature(self, pulls: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.features[own] @ each for own, each in zip(self.owned, pulls, strict=True)])
 
     def settle(self, tolerance: float) -> None:
         """Step until less than `tolerance` nats are left to gain."""
+        if not np.array_equal(self.fitted, self.parameters(self.weights)):
+            self._expand()
         for _ in range(_MOST_STEPS):
             self._update_variances()
             gain = self._step()
-            for block, place in zip(self.blocks, self.places, strict=True):
-                block.weights = self.weights[place]
             self._expand()
             if gain < tolerance:
                 break
 
     def _update_variances(self) -> None:
-        for _ in range(2):
-            mode = self.weights + self.covariance @ self.gradient()
-            for block, place in zip(self.blocks, self.places, strict=True):
-                if not block.is_fixed:
-                    used = len(block.features) - self.covariance.diagonal()[place].sum() / block.variance
-                    wanted = (mode[place] @ mode[place] + 1e-3 * block.variance) / (max(used, 0) + 1e-3)
-                    block.variance = float(np.clip(wanted, max(block.variance / 30, _LEAST_VARIANCE), _MOST_VARIANCE))
-            self._invert()
+        mode = self.weights + self.covariance @ self.gradient()
+        for block, place in zip(self.blocks, self.places, strict=True):
+            if not block.is_fixed:
+                used = len(block.features) - self.covariance.diagonal()[place].sum() / block.variance
+                wanted = (mode[place] @ mode[place] + 1e-3 * block.variance) / (max(used, 0) + 1e-3)
+                block.variance = float(np.clip(wanted, max(block.variance / 30, _LEAST_VARIANCE), _MOST_VARIANCE))
+        self._invert()
 
     def _step(self) -> float:
         # A location fits part of the noise. Counting that back in, as REML does, keeps the spread from collapsing.
@@ -129,7 +154,7 @@ class Posterior:
         for halvings in range(_MOST_HALVINGS):
             weights = self.weights + direction / 2**halvings
             if (reached := objective(weights)) > start:
-                self.weights = weights
+                self._set(weights)
                 return reached - start
         return 0.0
 
@@ -141,12 +166,13 @@ class Posterior:
         return 0.5 * ((block.weights @ axes) ** 2 / variances + np.log(variances / block.variance)).sum() - block.cost
 
     def drop(self, block: Block) -> None:
-        """Remove a block, and let the others take over what they can of its work."""
+        """Remove a block, and let the others take over what they can of its work. Settle before going on."""
         gone = self.places[self.blocks.index(block)]
         shift = self.covariance[:, gone] @ np.linalg.lstsq(self.covariance[gone, gone], block.weights, rcond=1e-14)[0]
-        for other, place in zip(self.blocks, self.places, strict=True):
-            other.weights = other.weights - shift[place]
-        self.arrange([other for other in self.blocks if other is not block])
+        self._set(self.weights - shift)
+        self.curvature = np.delete(np.delete(self.curvature, gone, axis=0), gone, axis=1)
+        self._lay_out([other for other in self.blocks if other is not block])
+        self._invert()
 
     def evidence(self) -> float:
         """The log of the marginal likelihood times the prior of the terms."""

@@ -7,41 +7,50 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppl_cf.regression.bases import Basis
 from ppl_cf.regression.families import Family
 from ppl_cf.regression.inputs import Inputs
-from ppl_cf.regression.terms import Basis
 
-_ROWS_AT_ONCE = 512  # their features stay in the processor's cache
+_FEATURES_AT_ONCE = 2**15  # they stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """The family's parameters are `basis(inputs(parents, gently)) @ weights[draw]`."""
+    """The family's parameters are the features of the parents times a draw's weights, held within limits."""
 
     family: Family
     inputs: Inputs
-    gently: bool
-    basis: Basis
+    bases: tuple[Basis, ...]
     weights: Tensor  # by draw, feature and parameter
+    lowest: Tensor  # by parameter
+    highest: Tensor
+
+    def features(self, parents: Tensor) -> Tensor:
+        coordinates = self.inputs(parents, gently=not self.family.is_linear)
+        return torch.cat([basis(coordinates) for basis in self.bases], dim=-1)
 
     def _times(self, parents: Tensor, weights: Tensor) -> Tensor:
         """For many rows, and weights by feature and anything."""
-        products, coordinates = len(self.basis.left), self.inputs(parents, self.gently)
-        result = self.basis.products(coordinates) @ weights[:products]
-        if len(self.basis.phases):
-            for rows, part in zip(coordinates.split(_ROWS_AT_ONCE), result.split(_ROWS_AT_ONCE), strict=True):
-                part.addmm_(self.basis.waves(rows), weights[products:])
+        coordinates = self.inputs(parents, gently=not self.family.is_linear)
+        result = torch.zeros(len(parents), weights.shape[1], dtype=weights.dtype)
+        for basis, own in zip(self.bases, weights.split([len(basis) for basis in self.bases]), strict=True):
+            step = _FEATURES_AT_ONCE // len(basis)
+            for start in range(0, len(parents), step):
+                result[start : start + step].addmm_(basis(coordinates[start : start + step]), own)
         return result
+
+    def _limited(self, parameters: Tensor) -> Tensor:
+        return parameters.clamp(self.lowest, self.highest)
 
     def central(self, parents: Tensor) -> list[Tensor]:
         """The posterior mean of each parameter, by row."""
-        return list(self._times(parents, self.weights.mean(0)).T)
+        return list(self._limited(self._times(parents, self.weights.mean(0))).T)
 
     def by_draw(self, parents: Tensor) -> list[Tensor]:
         """Each parameter, by row and draw."""
         draws, features, parameters = self.weights.shape
-        weights = self.weights.permute(1, 2, 0).reshape(features, -1)
-        return list(self._times(parents, weights).reshape(len(parents), parameters, draws).unbind(1))
+        result = self._times(parents, self.weights.transpose(0, 1).reshape(features, -1))
+        return list(self._limited(result.reshape(len(parents), draws, parameters)).unbind(-1))
 
     def distribution(self, parents: Tensor, draw: Tensor) -> Any:
         """The Pyro distribution under one draw, for parents along a last axis."""
@@ -50,7 +59,7 @@ class Regression:
         return self.family.distribution(_InBulk.apply(self, parents, draw).unbind(-1))
 
     def _directly(self, parents: Tensor, draw: Tensor) -> Tensor:
-        return (self.basis(self.inputs(parents, self.gently))[..., None, :] @ self.weights[draw])[..., 0, :]
+        return self._limited((self.features(parents)[..., None, :] @ self.weights[draw])[..., 0, :])
 
     def _in_bulk(self, parents: Tensor, draw: Tensor) -> Tensor:
         """The same as `_directly` for a long batch, with no copy of the weights for each row. Parameters come first."""
@@ -62,7 +71,7 @@ class Regression:
         order = torch.from_numpy(np.argsort(draw.numpy().astype(np.int16), kind="stable"))
         groups = parents[order].split(draw.bincount().tolist())
         result = torch.empty(self.weights.shape[-1], len(parents), dtype=parents.dtype)
-        result[:, order] = torch.cat([self._times(rows, self.weights[at]) for at, rows in enumerate(groups)]).T
+        result[:, order] = self._limited(torch.cat([self._times(rows, self.weights[at]) for at, rows in enumerate(groups)])).T
         return result
 
 

@@ -1,5 +1,6 @@
 """Find a scale on which a continuous column is a simple function of its parents plus noise."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -10,9 +11,13 @@ from ppl_cf.regression.families import Warp, Warped
 from ppl_cf.regression.inputs import rounded
 
 _HARD = 1e-12  # the softness of an end that is a bound, as a share of the column's range
-_FITTED_END = 3.0  # the cost in nats of an end that is not a round number
-_WORTHWHILE = 3.0  # nats that a warp must gain in the quick trial to be tried in full
+# In nats, and nats a row. A warp can pass for skewed noise, so one that is not natural has to gain clearly.
+_UNNATURAL, _UNNATURAL_PER_ROW = 3.0, 0.01
+_BENDS = (0.005, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 0.995)  # the quantiles at which a free warp's slope is fitted
+_BLUR = np.array([1, 2, 3, 2, 1]) / 9
+_PIECES = 8  # straight ones, between two of those
 _ROWS_PER_KNOT = 25
+_EXACT = 1e-5  # the least noise, as a share of a column's spread
 
 
 def warped(values: np.ndarray, warp: Warp) -> Warped:
@@ -27,17 +32,30 @@ def _softness(values: np.ndarray, ends: tuple[float, ...]) -> float:
     return rounded(min(_HARD * np.ptp(values), *(np.abs(values - end).min() / 1000 for end in ends)), digits=1)
 
 
-def natural_warp(values: np.ndarray) -> Warp:
-    """The logit for shares, the logarithm for other positive numbers, and otherwise none."""
-    if values.min() <= 0:
-        return Warp()
-    ends = (0.0, 1.0) if values.max() < 1 else (0.0,)
-    return Warp(ends, _softness(values, ends))
+def _natural_ends(values: np.ndarray, floor: float | None) -> tuple[float, ...]:
+    if floor:
+        return (floor,)
+    return () if values.min() <= 0 else (0.0, 1.0) if values.max() < 1 else (0.0,)
 
 
-def normalising_warp(values: np.ndarray) -> Warp:
+def natural_warp(values: np.ndarray, floor: float | None) -> Warp:
+    """The logit for shares, the logarithm for other positive numbers or above a floor, and otherwise none."""
+    ends = _natural_ends(values, floor)
+    return Warp(ends, _softness(values, ends)) if ends else Warp()
+
+
+def dequantised(values: np.ndarray, floor: float | None, rng: np.random.Generator) -> np.ndarray:
+    """Rounded values spread over their steps, and exact ones a little, so that no spread can shrink to nothing."""
+    distinct = np.unique(values)
+    step = np.diff(distinct).min() if len(distinct) < 0.9 * len(values) else 0.0
+    room = np.min([np.full(len(values), np.inf), *(np.abs(values - end) for end in _natural_ends(values, floor))], 0)
+    width = np.maximum(np.minimum(step, room), _EXACT * np.minimum(np.abs(values - np.median(values)).mean(), 100 * room))
+    return values + width * rng.uniform(-0.5, 0.5, len(values))
+
+
+def normalising_warp(values: np.ndarray, floor: float | None) -> Warp:
     """A warp under which the values are close to normal, whatever their shape. Each knot averages several rows."""
-    bounds = natural_warp(values)
+    bounds = natural_warp(values, floor)
     opened = np.sort(bounds(torch.from_numpy(values)).numpy())
     scores = ndtri((np.arange(len(opened)) + 0.5) / len(opened))
     count = int(min(len(opened) / _ROWS_PER_KNOT, 2 * len(opened) ** (1 / 3), 48))
@@ -50,47 +68,100 @@ def normalising_warp(values: np.ndarray) -> Warp:
     return Warp(bounds.ends, bounds.softness, tuple(knots.tolist()), tuple(scores.tolist()))
 
 
-def _ends_below(values: np.ndarray) -> dict[float, float]:
-    """Possible lower bounds, with their costs."""
+def is_natural(warp: Warp) -> bool:
+    return not warp.knots and set(warp.ends) <= {0, 1, -1, 100}
+
+
+def cost_of(warp: Warp, rows: int) -> float:
+    """Minus the log prior odds of a warp."""
+    fitted = len(warp.ends) + 3 * bool(warp.knots)
+    return len(warp.ends) if is_natural(warp) else _UNNATURAL * fitted + _UNNATURAL_PER_ROW * rows
+
+
+class _Trial:
+    """Judges warps quickly, by a ridge regression on fixed features with normal noise."""
+
+    def __init__(self, values: np.ndarray, features: np.ndarray) -> None:
+        self.values, self.features = torch.from_numpy(values), features - features.mean(axis=1, keepdims=True)
+        gram = self.features @ self.features.T
+        self.inverse = np.linalg.inv(gram + np.eye(len(gram)) * (0.1 + 1e-9 * gram.trace()))
+
+    def squares(self, curves: np.ndarray) -> np.ndarray:
+        """The products of what the regression leaves unexplained of some functions of the values."""
+        curves = curves - curves.mean(axis=1, keepdims=True)
+        shared = self.features @ curves.T
+        return curves @ curves.T - shared.T @ self.inverse @ shared
+
+    def log_likelihood(self, slopes: np.ndarray, square: float) -> float:
+        return np.log(slopes).sum() - 0.5 * len(slopes) * np.log(2 * np.pi * np.e * max(square, 1e-300) / len(slopes))
+
+    def best(self, warps: list[Warp]) -> tuple[Warp, float]:
+        """A warp with two ends is the sum of two with one, so each of those is regressed only once."""
+        parts = {warp: [Warp((end,), warp.softness) for end in warp.ends[1:] and warp.ends] or [warp] for warp in warps}
+        place = {part: at for at, part in enumerate(dict.fromkeys(part for each in parts.values() for part in each))}
+        squares = self.squares(np.stack([part(self.values).numpy() for part in place]))
+        slopes = np.exp(np.stack([part.log_slope(self.values).numpy() for part in place]))
+        scores = {}
+        for warp in warps:
+            own = [place[part] for part in parts[warp]]
+            fit = self.log_likelihood(slopes[own].sum(axis=0), squares[np.ix_(own, own)].sum())
+            scores[warp] = fit - cost_of(warp, len(self.values))
+        return max(scores.items(), key=lambda item: item[1])
+
+    def free(self, base: Warp) -> Warp:
+        """The base followed by a curve whose slope is a broken line."""
+        opened = base(self.values).numpy()
+        levels = np.interp(np.arange(_PIECES * (len(_BENDS) - 1) + 1) / _PIECES, np.arange(len(_BENDS)), _BENDS)
+        knots = np.quantile(opened, levels + np.array([[-1], [1]]) * _BENDS[0] / 2).mean(axis=0)  # none is a row
+        bends = knots[::_PIECES]
+        if len(opened) * _BENDS[0] < 2 or not (np.diff(knots) > 0).all():
+            return base
+        hats = np.stack([np.interp((knots[1:] + knots[:-1]) / 2, bends, row) for row in np.eye(len(bends))])
+        warp = self._best_sum(base, knots, hats)
+        # The curve that makes the values normal follows a spike that the others miss, but chance clumps too.
+        crowding = np.convolve(np.pad(np.log(np.diff(ndtri(levels)) / np.diff(knots)), 2, "edge"), _BLUR, "valid")
+        spiky = self._best_sum(base, knots, np.vstack([hats, np.exp(crowding) * opened.std()]))
+        return spiky if self.best([spiky])[1] > self.best([warp])[1] + len(knots) else warp
+
+    def _best_sum(self, base: Warp, knots: np.ndarray, curves: np.ndarray) -> Warp:
+        """Of some curves, given by their slope on each piece. The likelihood is concave in their weights."""
+        opened = base(self.values).numpy()
+        scores = np.pad((curves * np.diff(knots)).cumsum(axis=1), ((0, 0), (1, 0)))
+        piece = knots[1:-1].searchsorted(opened)
+        slopes = curves[:, piece]
+        squares = self.squares(scores[:, piece] + slopes * (opened - knots[piece]))
+        weights = np.full(len(curves), np.sqrt(len(opened) / max(squares.sum(), 1e-300)))
+        for _ in range(20):  # Newton's method, kept to positive weights
+            shares = slopes / (weights @ slopes)
+            step = np.linalg.lstsq(shares @ shares.T + squares, shares.sum(axis=1) - squares @ weights)[0]
+            weights = np.maximum(weights + step, weights / 3)
+        return Warp(base.ends, base.softness, tuple(knots.tolist()), tuple((weights @ scores).tolist()))
+
+
+def _ends_below(values: np.ndarray) -> list[float]:
+    """Possible lower bounds: round numbers, and others at ever greater distances."""
     least, span = np.partition(values, 3)[:4], np.ptp(values)
     nearest = max((least.max() - least.min()) / 10, _HARD * span)
-    ends = dict.fromkeys((least.min() - np.geomspace(nearest, 2 * span, 20)).tolist(), _FITTED_END)
     step = 10 ** np.floor(np.log10(span))
     round_numbers = (0.0, *(size * np.floor(least.min() / size) for size in (step, 10 * step)))
-    return ends | {float(end): 0.0 for end in round_numbers if 0 < least.min() - end < 10 * span}
+    ends = (*round_numbers, *(least.min() - np.geomspace(nearest, span / 3, 14)))
+    return list(dict.fromkeys(float(end) for end in ends if 0 < least.min() - end < 10 * span))
 
 
-def promising_warp(values: np.ndarray, features: np.ndarray, floor: float | None) -> Warp | None:
-    """The warp under which a ridge regression on the features (by feature and row) gives the highest likelihood.
+def promising_warps(values: np.ndarray, features: np.ndarray, floor: float | None) -> dict[Warp, float]:
+    """The plainest warp, and ever freer ones that do better in a quick trial, with their log likelihood less cost.
 
-    With a `floor`, only warps that are bounded there. Otherwise None if the column does as well with no warp.
+    `features` is by feature and row. With a `floor`, all are bounded there.
     """
-    lower = _ends_below(values) if floor is None else {floor: 0.0}
-    upper = {-end: cost for end, cost in _ends_below(-values).items()}
-    options = {Warp((end,), _softness(values, (end,))): cost for end, cost in lower.items()}
-    for (below, first), (above, second) in product(lower.items(), upper.items()):
-        options[Warp((below, above), _HARD * np.ptp(values))] = first + second
-    if floor is None:
-        options |= {Warp((end,), _softness(values, (end,))): cost for end, cost in upper.items()}
-        middle, spread = float(np.quantile(values, [0.4, 0.6]).mean()), float(np.abs(values - np.median(values)).mean())
-        options |= {Warp((end,), spread * share): _FITTED_END for end, share in product((0, middle), (0.1, 0.3, 1, 3))}
-        options[Warp()] = -_WORTHWHILE
-
-    # A warp with two ends is the sum of two with one, so each of those is regressed only once.
-    parts = {warp: [Warp((end,), warp.softness) for end in warp.ends] or [warp] for warp in options}
-    place = {part: at for at, part in enumerate(dict.fromkeys(part for each in parts.values() for part in each))}
-    column = torch.from_numpy(values)
-    opened = np.stack([part(column).numpy() for part in place])
-    slopes = np.exp(np.stack([part.log_slope(column).numpy() for part in place]))
-    opened, features = (each - each.mean(axis=1, keepdims=True) for each in (opened, features))
-    gram = features @ features.T
-    explained = np.linalg.solve(gram + np.eye(len(gram)) * (0.1 + 1e-9 * gram.trace()), features @ opened.T)
-    squares = opened @ (opened - explained.T @ features).T
-
-    def log_likelihood(warp: Warp) -> float:
-        own = [place[part] for part in parts[warp]]
-        unexplained = max(squares[np.ix_(own, own)].sum(), 1e-300)
-        return np.log(slopes[own].sum(axis=0)).sum() - 0.5 * len(values) * np.log(unexplained) - options[warp]
-
-    best = max(options, key=log_likelihood)
-    return Warp(best.ends, _softness(values, best.ends)) if len(best.ends) == 2 else best if best.ends else None
+    lower, upper = _ends_below(values) if floor is None else [floor], [0 - end for end in _ends_below(-values)]
+    single = [Warp((end,), _softness(values, (end,))) for end in lower + upper * (floor is None)]
+    double = [Warp(ends, _HARD * np.ptp(values)) for ends in product(lower, upper)]
+    natural = natural_warp(values, floor)
+    trial, found = _Trial(values, features), dict[Warp, float]()
+    for warps in ([Warp() if floor is None else single[0]], [natural], single + double, [trial.free(natural)]):
+        warp, score = trial.best(warps)
+        if len(warp.ends) == 2:
+            warp = replace(warp, softness=_softness(values, warp.ends))
+        if score > max(found.values(), default=-np.inf) + 1:
+            found[warp] = score
+    return found

@@ -65,8 +65,8 @@ class Amount(Family):
         return self._by_location.support
 
     @property
-    def has_point_mass(self) -> bool:
-        return self.zero_log_odds is not None
+    def point_masses(self) -> tuple[float, ...]:
+        return self._by_location.point_masses
 
     def mean(self, parameters: Parameters) -> Tensor:
         return self.unit * LOG_MEAN[self.link](parameters[0]).exp()

@@ -38,9 +38,14 @@ class Family(ABC):
         return constraints.real
 
     @property
-    def has_point_mass(self) -> bool:
-        """Whether it is continuous but for a value with a probability of its own."""
-        return False
+    def point_masses(self) -> tuple[float, ...]:
+        """The values of a continuous family that have a probability of their own."""
+        return ()
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether values grow no faster than in proportion to the first predictor."""
+        return getattr(self, "link", None) != "log"
 
     @abstractmethod
     def log_prob(self, parameters: Parameters, value: Tensor) -> Tensor:
@@ -97,7 +102,11 @@ class FamilyDistribution(TorchDistribution):
 
     @property
     def has_point_mass(self) -> bool:
-        return self.family.has_point_mass
+        return bool(self.point_masses)
+
+    @property
+    def point_masses(self) -> tuple[float, ...]:
+        return self.family.point_masses
 
     @property
     def mean(self) -> Tensor:

@@ -23,7 +23,13 @@ class Hurdle(Family):
     log_odds: float = 0.0
     at: float = 0.0
 
-    has_point_mass = True
+    @property
+    def point_masses(self) -> tuple[float, ...]:
+        return (*self.inner.point_masses, self.at)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.inner.is_linear
 
     @property
     def predictors(self) -> tuple[str, ...]:

@@ -22,11 +22,8 @@ class Bend:
     upper_tail: Tensor
 
     def _power(self, side: Tensor) -> Tensor:
-        lower, upper = (
-            (_MOST_LOG_POWER * (tail / (2 * _MOST_LOG_POWER)).tanh()).exp()
-            for tail in (self.lower_tail, self.upper_tail)
-        )
-        return torch.where(side < 0, lower, upper)
+        tail = torch.where(side < 0, self.lower_tail, self.upper_tail)
+        return (_MOST_LOG_POWER * (tail / (2 * _MOST_LOG_POWER)).tanh()).exp()
 
     def __call__(self, noise: Tensor) -> Tensor:
         angle = noise.asinh() + self.skew
@@ -38,9 +35,19 @@ class Bend:
         return ((power * bent).asinh() / power - self.skew).sinh()
 
     def log_prob(self, bent: Tensor) -> Tensor:
-        noise = self.inverse(bent)
-        log_slope = 0.5 * (noise.square().log1p() - (self._power(bent) * bent).square().log1p())
-        return log_slope - 0.5 * noise.square() - _LOG_ROOT_TWO_PI
+        power = self._power(bent)
+        squared = ((power * bent).asinh() / power - self.skew).sinh().square()
+        return 0.5 * (squared.log1p() - (power * bent).square().log1p() - squared) - _LOG_ROOT_TWO_PI
+
+    def gradient(self, bent: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """That of `log_prob`, by the value and by each field. Fitting spends most of its time here."""
+        power = self._power(bent)
+        scaled = power * bent
+        angle, inverse_square = scaled.asinh() / power, 1 / (1 + scaled.square())
+        by_skew = (angle - self.skew).tanh() * (angle - self.skew).sinh().square()
+        by_value = -by_skew * inverse_square.sqrt() - power * scaled * inverse_square
+        by_tail = (by_value * bent + by_skew * angle) * (1 - (power.log() / _MOST_LOG_POWER).square()) / 2
+        return by_value, by_skew, by_tail * (bent < 0), by_tail * (bent >= 0)
 
     def at_nodes(self) -> Tensor:
         return Bend(self.skew[..., None], self.lower_tail[..., None], self.upper_tail[..., None])(nodes(self.skew))

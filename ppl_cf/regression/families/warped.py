@@ -69,6 +69,10 @@ class Warped(Family):
     predictors = ("location", "spread", "skew")
     shapes = ("lower tail", "upper tail")
 
+    @property
+    def is_linear(self) -> bool:
+        return not self.warp.ends
+
     def value(self, parameters: Parameters, noise: Tensor) -> Tensor:
         residual = parameters[1].exp() * (Bend(*parameters[2:])(noise) - _MEAN_PER_SKEW * parameters[2])
         return self.warp.inverse(self.centre + self.unit * (parameters[0] + residual))
@@ -83,6 +87,13 @@ class Warped(Family):
     def _bent(self, parameters: Parameters, value: Tensor) -> Tensor:
         residual = (self.warp(value) - self.centre) / self.unit - parameters[0]
         return residual * (-parameters[1]).exp() + _MEAN_PER_SKEW * parameters[2]
+
+    def score(self, parameters: Parameters, value: Tensor) -> Tensor:
+        bent = self._bent(parameters, value)
+        by_value, by_skew, *by_tails = Bend(*parameters[2:]).gradient(bent)
+        by_spread = -1 - by_value * (bent - _MEAN_PER_SKEW * parameters[2])
+        by_location = -by_value * (-parameters[1]).exp()
+        return torch.stack([by_location, by_spread, by_skew + _MEAN_PER_SKEW * by_value, *by_tails])
 
     def information(self, parameters: Parameters) -> Tensor:
         """That of the average shape, scaled by each row's spread."""
