@@ -55,7 +55,9 @@ def networks(columns: int, seed: int, noise: str, rows: int = 2000) -> Problem:
         mean, spread, whole = (network(rng, len(parents) + extra) for extra in (0, 0, 1))
         functions = {
             "added": lambda u, *values, mean=mean: mean(*values) + 0.5 * u,
-            "scaled": lambda u, *values, mean=mean, spread=spread: mean(*values) + 0.5 * np.exp(0.4 * spread(*values)) * u,
+            "scaled": lambda u, *values, mean=mean, spread=spread: (
+                mean(*values) + 0.5 * np.exp(0.4 * spread(*values)) * u
+            ),
             "inside": lambda u, *values, whole=whole: whole(*values, 0.5 * u) + 0.5 * u,
         }
         mechanisms[f"v{at}"] = (" ".join(f"v{parent}" for parent in parents), functions[noise])
@@ -70,7 +72,10 @@ def _shop() -> Problem:
             "region": ("", lambda u: np.array(list(lift))[np.digitize(u, [-0.3, 0.8])]),
             "member": ("", lambda u: 1 * (u > 0.4)),
             "price": ("region", lambda u, region: np.exp(2 + by_region(region) + 0.3 * u)),
-            "visits": ("price member", lambda u, p, member: stats.nbinom.ppf(ndtr(u), 6, 1 / (1 + (50 + 30 * member) / p))),
+            "visits": (
+                "price member",
+                lambda u, p, member: stats.nbinom.ppf(ndtr(u), 6, 1 / (1 + (50 + 30 * member) / p)),
+            ),
             "revenue": ("price visits region", lambda u, p, v, r: p * (1 + v) ** 0.8 * np.exp(by_region(r) + 0.3 * u)),
         }
     )

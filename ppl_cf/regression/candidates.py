@@ -72,8 +72,12 @@ class Candidates:
         pulls = (self.held.T * scores) @ self.held
         screening = pulls**2 / ((self.held.T**2 * scores**2) @ self.held**2 + 1e-12)
         best = np.unravel_index(np.argsort(-screening, axis=None), screening.shape)
-        pairs = dict.fromkeys((int(min(pair)), int(max(pair))) for pair in zip(*(parent[at] for at in best), strict=True))
-        useful = [pair for pair in pairs if set(pair) <= set(self.parents) and (pair[0] != pair[1] or pair[0] in self.curved)]
+        pairs = dict.fromkeys(
+            (int(min(pair)), int(max(pair))) for pair in zip(*(parent[at] for at in best), strict=True)
+        )
+        useful = [
+            pair for pair in pairs if set(pair) <= set(self.parents) and (pair[0] != pair[1] or pair[0] in self.curved)
+        ]
         return [term for pair in useful[:_MOST_PRODUCTS] for term in self._interactions(pair)]
 
     def joint(self, slopes: np.ndarray, is_main: bool) -> list[Ladder]:
@@ -105,7 +109,9 @@ class Candidates:
         rows, terms = slice(_ROWS_FOR_NETWORK), self.terms
         precision = posterior.information[parameter, parameter, rows] + 1e-12
         target = posterior.fitted[parameter, rows] + posterior.scores[parameter, rows] / precision
-        fixed = [block.features[:, rows] for block in posterior.blocks if block.parameter == parameter and not block.cost]
+        fixed = [
+            block.features[:, rows] for block in posterior.blocks if block.parameter == parameter and not block.cost
+        ]
         strongest = self._strongest(self.slopes(posterior, parameter))[:_MOST_IN_NETWORK]
         places = [0, *(terms.of(strongest, terms.is_even)[: 2 * _MOST_IN_NETWORK] + 1)]
         options = [[(0, at) for at in places]]

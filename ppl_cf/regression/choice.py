@@ -49,7 +49,9 @@ def for_counts(values: np.ndarray) -> list[Option]:
         return for_labels(values, 2, is_ordered=True)
     options = [Option(Count(float(values.mean()))), Option(Count(float(values.mean()), "linear"), cost=1.0)]
     if values.max() <= _MOST_GRADES:
-        options.append(for_labels(values, int(values.max()) + 1 + _UNSEEN_GRADES, is_ordered=True)[0]._replace(cost=3.0))
+        options.append(
+            for_labels(values, int(values.max()) + 1 + _UNSEEN_GRADES, is_ordered=True)[0]._replace(cost=3.0)
+        )
     return options
 
 
@@ -66,9 +68,14 @@ def for_measurements(values: np.ndarray, candidates: Candidates, floor: float | 
     terms = candidates.terms
     trial = [terms.lines(np.flatnonzero(terms.varies)), *candidates.surfaces[:2]]
     warps = promising_warps(values, np.vstack([candidates.features(term) for term in trial]), floor)
-    options = [Option(warped(values, warp), cost_of(warp, len(values)) + extra, fit - extra) for warp, fit in warps.items()]
+    options = [
+        Option(warped(values, warp), cost_of(warp, len(values)) + extra, fit - extra) for warp, fit in warps.items()
+    ]
     # The trial knows nothing of spread and skew, so it can rule out only the warps that need a reason.
-    return [each._replace(promise=np.inf) if each is options[0] or is_natural(warp) else each for each, warp in zip(options, warps, strict=True)]
+    return [
+        each._replace(promise=np.inf) if each is options[0] or is_natural(warp) else each
+        for each, warp in zip(options, warps, strict=True)
+    ]
 
 
 def point_mass(values: np.ndarray) -> float | None:

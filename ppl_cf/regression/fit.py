@@ -22,6 +22,7 @@ from ppl_cf.regression.support import log_odds
 from ppl_cf.regression.terms import Terms
 
 DRAWS = 64
+_WIDENING = 1.1  # the middle 90% of so few draws would otherwise hold only 87% of the posterior
 _ROWS_SEARCHED = 20_000  # terms are chosen on this many rows, and then fitted to all
 _NEVER = 30.0  # the log odds against a new value in a column that was constant
 _FEW_ROWS = 10  # too few to learn anything of the parents from
@@ -112,7 +113,9 @@ class _Rows:
             blocks = zip(posterior.blocks, posterior.places, strict=True)
             weights += [_Weights(block.parameter, block.term.basis, draws[:, place]) for block, place in blocks]
         if len(beyond := self.candidates.terms.beyond().basis):
-            weights += [_Weights(at, beyond, _SLOPE_BEYOND * self._normals(DRAWS // 2, len(beyond))) for at in search.main]
+            weights += [
+                _Weights(at, beyond, _SLOPE_BEYOND * self._normals(DRAWS // 2, len(beyond))) for at in search.main
+            ]
         limits = _no_limits(family)
         for at in search.minor:
             limits[at] = np.quantile([each[at] for each in fitted], [0.001, 0.999]) + np.array([-_SLACK, _SLACK])
@@ -132,7 +135,7 @@ class _Rows:
     def _normals(self, pairs: int, count: int) -> np.ndarray:
         """Draws in opposite pairs, as uncorrelated as so few can be, so that their mean and spread are nearly exact."""
         left, _, right = np.linalg.svd(self.rng.standard_normal((pairs, count)), full_matrices=False)
-        half = left @ right * np.sqrt(max(pairs, count))
+        half = _WIDENING * left @ right * np.sqrt(max(pairs, count))
         return np.stack([half, -half], axis=1).reshape(2 * pairs, count)
 
 
@@ -169,7 +172,11 @@ def _fit_measurements(rows: _Rows, floor: float | None, counts: list[choice.Opti
     else:
         inner = _fit_measurements(rest, at if floor is None and at == rows.values.min() else floor, [])
     odds = _NEVER if is_special.all() else log_odds(is_special)
-    gate = _unfitted(rows, Binary(odds)) if is_special.all() else replace(rows, values=1.0 * is_special).fit([choice.Option(Binary(odds))])
+    gate = (
+        _unfitted(rows, Binary(odds))
+        if is_special.all()
+        else replace(rows, values=1.0 * is_special).fit([choice.Option(Binary(odds))])
+    )
 
     last = len(inner.family.predictors)
     weights = [each._replace(parameter=each.parameter + (each.parameter >= last)) for each in inner.weights]

@@ -71,7 +71,9 @@ class Regression:
         order = torch.from_numpy(np.argsort(draw.numpy().astype(np.int16), kind="stable"))
         groups = parents[order].split(draw.bincount().tolist())
         result = torch.empty(self.weights.shape[-1], len(parents), dtype=parents.dtype)
-        result[:, order] = self._limited(torch.cat([self._times(rows, self.weights[at]) for at, rows in enumerate(groups)])).T
+        result[:, order] = self._limited(
+            torch.cat([self._times(rows, self.weights[at]) for at, rows in enumerate(groups)])
+        ).T
         return result
 
 

@@ -49,7 +49,9 @@ def dequantised(values: np.ndarray, floor: float | None, rng: np.random.Generato
     distinct = np.unique(values)
     step = np.diff(distinct).min() if len(distinct) < 0.9 * len(values) else 0.0
     room = np.min([np.full(len(values), np.inf), *(np.abs(values - end) for end in _natural_ends(values, floor))], 0)
-    width = np.maximum(np.minimum(step, room), _EXACT * np.minimum(np.abs(values - np.median(values)).mean(), 100 * room))
+    width = np.maximum(
+        np.minimum(step, room), _EXACT * np.minimum(np.abs(values - np.median(values)).mean(), 100 * room)
+    )
     return values + width * rng.uniform(-0.5, 0.5, len(values))
 
 

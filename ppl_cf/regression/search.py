@@ -22,7 +22,7 @@ _SHAPE_COST = 1.0  # noise is taken to be normal unless its skew or tail gains t
 _MOST_SEARCHED = 6  # with more main predictors than this, as for many labels, each gets only lines
 # In nats: a term that was left out may be as large as the evidence allows to within this. Where a mechanism has
 # needed curves or a fitted warp, it is far likelier to have more.
-_DOUBT, _DOUBT_IF_RICH = 0.5, float(__import__('os').environ.get('DB',2))
+_DOUBT, _DOUBT_IF_RICH = 0.5, 3.0
 _VARIANCES = np.geomspace(1e-2, 1e10, 49)  # to try, in units of the variance that the data could just detect
 _MINOR = ("spread", "dispersion", "skew")
 
@@ -114,7 +114,9 @@ class Search:
         """Score tests, each with what the present terms can explain taken out."""
         posterior, candidates = self.posterior, self.candidates
         information, scores = posterior.information[parameter], posterior.scores[parameter]
-        weighted = np.vstack([posterior.features[own] * each for own, each in zip(posterior.owned, information, strict=True)])
+        weighted = np.vstack(
+            [posterior.features[own] * each for own, each in zip(posterior.owned, information, strict=True)]
+        )
         rooted, leftover = np.sqrt(information[parameter]), posterior.root @ posterior.gradient()
         # Where the scores vary more than the family says, a few wild rows could otherwise pay for any term.
         excess = max((scores**2).sum() / information[parameter].sum(), 1.0) if parameter in self.minor else 1.0
@@ -153,7 +155,9 @@ class Search:
             return None
         kept = [replace(block) for block in posterior.blocks if block.parameter or not block.cost]
         rival = copy.copy(self)
-        rival.posterior = posterior.refitted([*kept, Block(0, term, candidates.features(term), cost=candidates.cost(term))])
+        rival.posterior = posterior.refitted(
+            [*kept, Block(0, term, candidates.features(term), cost=candidates.cost(term))]
+        )
         rival.posterior.settle(_ROUGH)
         rival._drop_idle(keeps_shapes=True)
         return rival

@@ -1,6 +1,5 @@
 """What every outcome family offers, and how one becomes a Pyro distribution."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,6 +9,8 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.special import ndtri
+
+from ppl_cf.model.distributions.noise import normal_cdf
 
 Parameters = Sequence[Tensor]
 
@@ -133,11 +134,6 @@ class FamilyDistribution(TorchDistribution):
 
     def to_noise(self, value: Tensor, spare: Tensor) -> Tensor:
         return self.family.noise(self.parameters, value, spare)
-
-
-def normal_cdf(noise: Tensor) -> Tensor:
-    """Torch's own has no digits left below -8."""
-    return 0.5 * (noise / -math.sqrt(2)).erfc()
 
 
 def nodes(like: Tensor) -> Tensor:

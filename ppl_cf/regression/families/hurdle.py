@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from torch.special import ndtri
 
-from ppl_cf.model.distributions.noise import noise_between
-from ppl_cf.regression.families.family import Family, Parameters, normal_cdf
+from ppl_cf.model.distributions.noise import noise_between, normal_cdf
+from ppl_cf.regression.families.family import Family, Parameters
 
 _FAR = 11.0  # beyond this noise a tail's probability could underflow, so the noise goes on at a slope of one
 
