@@ -45,7 +45,13 @@ def _parser() -> argparse.ArgumentParser:
     bounds = commands.add_parser("bounds", help="give the range of answers that needs no assumption about hidden noise")
     for command, run in ((query, _query), (compare, _compare), (bounds, _bounds)):
         command.set_defaults(run=run)
-        command.add_argument("model", help=f"a story ({', '.join(_stories())}), FILE.py[:function], or a network file")
+        command.add_argument(
+            "model",
+            help=f"a story ({', '.join(_stories())}), FILE.py[:function], a network file, or with --data a graph",
+        )
+        command.add_argument(
+            "--data", metavar="FILE.csv", help="learn the model from this table; the graph is text or a file"
+        )
         command.add_argument("target", help="such as 'W(B=1)' or 'Y(X=1) - Y(X=0)'")
         command.add_argument("--given", metavar="EVENT", action="append", help="the evidence, such as 'B == 0'")
         command.add_argument("--json", action="store_true", help="print JSON")
@@ -54,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             "--noise", choices=("monotone", "gumbel", "independent"), help="what to assume of hidden noise"
         )
         command.add_argument("--seed", type=int)
-    bounds.set_defaults(noise=None)
+    bounds.set_defaults(noise=None, seed=0)
     query.add_argument("more", nargs="*", metavar="target", help="further targets, answered from the same abduction")
     query.add_argument("--time-limit", type=float, metavar="SECONDS")
     query.add_argument("--method", choices=_METHODS, default="auto")
@@ -132,6 +138,12 @@ def _stories() -> list[str]:
 
 def _load(options: argparse.Namespace) -> cf.SCM:
     source = options.model
+    if options.data:
+        from ppl_cf.data.frames import read_csv
+
+        return cf.SCM.from_data(_graph_text(source), read_csv(options.data), noise=options.noise, seed=options.seed)
+    if "->" in source:
+        raise cf.ModelError("A graph needs a table to learn from. Give one with --data FILE.csv.")
     file, _, function = source.rpartition(":") if ".py:" in source else (source, "", "")
     if source in _stories():
         return cf.SCM(getattr(import_module(f"ppl_cf.models.{source}"), source), noise=options.noise)
@@ -145,6 +157,15 @@ def _load(options: argparse.Namespace) -> cf.SCM:
     if Path(source).suffix:
         return cf.SCM.from_network(source, noise=options.noise)
     raise cf.ModelError(f"There is no story {source!r}. {suggestion(source, _stories())}")
+
+
+def _graph_text(source: str) -> str:
+    if "->" in source or "<-" in source:
+        return source
+    try:
+        return Path(source).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError):
+        raise cf.ModelError(f"{source!r} is neither a graph such as 'X -> Y' nor a UTF-8 file of one.") from None
 
 
 def _model_in(path: Path, name: str) -> Callable[..., Any] | cf.SCM:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
 
+    from ppl_cf.learning.check import Check
     from ppl_cf.learning.model import LearnedModel
 
 MAX_SAMPLES = 10**8
@@ -153,6 +155,53 @@ class SCM(Report):
     @classmethod
     def _learned(cls, model: LearnedModel, noise: Noise) -> SCM:
         return cls(model, noise=noise, states=model.states, posterior_samples=model.posterior_samples)
+
+    def _learned_model(self, remedy: str) -> LearnedModel:
+        from ppl_cf.learning.model import LearnedModel
+
+        if not isinstance(self.model, LearnedModel):
+            raise ModelError(f"This is for an SCM made by SCM.from_data. {remedy}")
+        return self.model
+
+    def check(self, data: Any = None) -> Check:
+        """Score each learned mechanism on rows that it was not fitted to, and test the graph for a missing edge.
+
+        With no `data`, each row of the training table is scored as if it had been left out.
+
+        Examples
+        --------
+        >>> x, u, v = np.random.default_rng(0).normal(size=(3, 500))
+        >>> table = pd.DataFrame({"x": x, "m": x + u, "y": 2 * x + u + v})
+        >>> cf.SCM.from_data("x -> m -> y", table, seed=0).check().table["missing parent"].to_dict()
+        {'x': '', 'm': '', 'y': 'x'}
+        """
+        from ppl_cf.learning.scoring import check_on
+
+        model = self._learned_model("To check a model of your own, compare .sample() with the data.")
+        return model.check if data is None else check_on(model, data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a learned SCM to one file, which holds no code and no row of the table.
+
+        Examples
+        --------
+        >>> cf.SCM.from_data("x -> y", table).save("shop.npz")  # doctest: +SKIP
+        """
+        from ppl_cf.learning.saving import save
+
+        save(path, self._learned_model("A model of your own is code: keep it in a .py file."), self._settings[0])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> SCM:
+        """Read what `save` wrote. It runs no code from the file.
+
+        Examples
+        --------
+        >>> scm = cf.SCM.load("shop.npz")  # doctest: +SKIP
+        """
+        from ppl_cf.learning.saving import load
+
+        return cls._learned(*load(path))
 
     @property
     def model(self) -> Callable[..., Any]:

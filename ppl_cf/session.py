@@ -52,6 +52,7 @@ class Session:
     ) -> None:
         posterior = posterior.drawn(program)
         self.model, self.noise, self.chains = program.model, noise, posterior.chains
+        self.hidden_sites = getattr(program.model, "hidden_sites", ())  # left out of graphs and samples
         draws, dtype = posterior.draws, callers_dtype()
 
         def read() -> tuple[bytes | None, Structure, bytes | None]:
@@ -103,6 +104,7 @@ class Session:
         if self.structure.opaque or not self._vocabulary.names:
             shapes = {name: site.shape for name, site in sites.items() if site.kind != "factor"}
             self._vocabulary = Vocabulary(shapes, self.states, shapes)
+            self._vocabulary.unused_columns = getattr(self.model, "unused_columns", ())
         return self._vocabulary
 
     def split_action(self, do: Do) -> tuple[dict[str, Any], Do]:

@@ -13,6 +13,7 @@ from ppl_cf.inference.evidence import Unsolved, undefined_target
 from ppl_cf.inference.exact.twin import is_determined
 from ppl_cf.inference.exact.twin_network import NoTables
 from ppl_cf.inference.methods import Method, methods_for
+from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
 from ppl_cf.inference.taped.tape import Untaped
 from ppl_cf.inference.task import Plan, Request, Task
@@ -153,8 +154,19 @@ def _check_rows_are_alike(task: Task) -> None:
         patterns = rows_by_pattern(task.question.observed.values(), task.question.rows)
         if len(patterns) == 1:
             patterns = rows_by_pattern(task.problem.solving.targets.values(), task.question.rows)
+        if len(patterns) == 1:
+            patterns = _by_point_mass(task.problem)
         if len(patterns) > 1:
             raise _RowsDiffer(patterns)
+
+
+def _by_point_mass(problem: Problem) -> list[np.ndarray]:
+    """A value at a point mass leaves noise to be sampled, while the other rows may be exact."""
+    at_mass = np.zeros(problem.question.rows, dtype=bool)
+    for name in problem.shared_noise & problem.evidence.keys():
+        if masses := problem.sites[name].point_masses:
+            at_mass |= np.isin(problem.evidence[name], masses).reshape(len(at_mass), -1).any(axis=1)
+    return [np.flatnonzero(rows) for rows in (at_mass, ~at_mass) if rows.any()]
 
 
 def _check_evidence_exactly(task: Task) -> None:

@@ -37,6 +37,8 @@ def read_values(given: Given, vocabulary: Vocabulary) -> tuple[list[Observation]
         raise QueryError(f"given must be an event such as 'Y == 1', a dict or a DataFrame; got {type(given).__name__}.")
     columns: dict[Term, np.ndarray] = {}
     for key, values in given.items():
+        if str(key) in vocabulary.unused_columns and not isinstance(given, Mapping):
+            continue
         term = read_key(key, vocabulary)
         if term in columns:
             raise QueryError(f"given has two columns named {show(term)!r}. Keep one of them.")

@@ -37,6 +37,7 @@ class Vocabulary:
         self.states = {name: list(labels) for name, labels in (states or {}).items()}
         self.spelt = {name: labels for name, labels in (states or {}).items() if isinstance(labels, SpeltStates)}
         self.notes: dict[str, str] = {}
+        self.unused_columns: Sequence[str] = ()  # known to be no variables, and skipped in evidence
 
     def for_question(self) -> Self:
         """A copy whose `notes` will say which variables one question uses by position."""

@@ -6,10 +6,14 @@ import pyro
 import pyro.distributions as dist
 import torch
 
+from ppl_cf.language.question import Question
 from ppl_cf.language.states import SpeltStates
+from ppl_cf.learning.caveats import actions_beyond
+from ppl_cf.learning.check import Check
 from ppl_cf.regression.regression import Regression
 
 DRAW = "_draw"
+_MOST_NOTES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,10 @@ class LearnedModel:
     """One site for each column, after one that picks a posterior draw of all the mechanisms."""
 
     variables: tuple[Variable, ...]
+    check: Check  # on the table that it was learned from
+    unused_columns: tuple[str, ...]  # of that table; evidence may hold them too
+
+    hidden_sites = (DRAW,)
 
     def __call__(self) -> dict[str, torch.Tensor]:
         draw = pyro.sample(DRAW, dist.Categorical(torch.ones(self.draw_count, dtype=torch.float64)))
@@ -49,6 +57,15 @@ class LearnedModel:
     @property
     def states(self) -> dict[str, SpeltStates]:
         return {variable.name: SpeltStates(variable.labels) for variable in self.variables if variable.labels}
+
+    def caveats(self, question: Question) -> list[str]:
+        """What an answer adds to its assumptions."""
+        ranges = {each.name: (each.lowest, each.highest) for each in self.variables}
+        notes = self.check.notes
+        failed = [f"the model is right, though it failed a check: {note}" for note in notes[:_MOST_NOTES]]
+        if len(notes) > _MOST_NOTES:
+            failed.append(f"the same of {len(notes) - _MOST_NOTES} more failed checks, which .check() lists")
+        return actions_beyond(question, ranges) + failed
 
 
 def _side_by_side(values: list[torch.Tensor]) -> torch.Tensor:

@@ -1,10 +1,11 @@
 """Read the columns that a graph names, as numbers or as positions among labels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ppl_cf.data import cells, columns
 from ppl_cf.data.frames import as_frame
@@ -56,6 +57,15 @@ def read_like(data: Any, labels: Mapping[str, tuple[str, ...]]) -> dict[str, np.
         name: _positions(frame[name], name, known) if known else columns.numbers(frame[name], name)
         for name, known in labels.items()
     }
+
+
+def complete_rows(table: Mapping[str, np.ndarray], names: Iterable[str]) -> np.ndarray:
+    return np.flatnonzero(~np.any([np.isnan(table[name]) for name in names], axis=0))
+
+
+def as_matrix(table: Mapping[str, np.ndarray], names: Sequence[str], rows: np.ndarray) -> torch.Tensor:
+    """By row and name."""
+    return torch.tensor(np.array([table[name][rows] for name in names]).reshape(len(names), len(rows)).T)
 
 
 def _positions(column: pd.Series, name: str, labels: Iterable[str]) -> np.ndarray:

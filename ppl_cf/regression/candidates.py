@@ -21,7 +21,7 @@ _ROWS_FOR_SLOPES, _ROWS_FOR_NETWORK = 500, 5000
 
 
 class Ladder(NamedTuple):
-    """Terms from smooth to rough. Beyond the first `eager` ones, each is scored only if the one before showed promise."""
+    """Terms from smooth to rough. After the first `eager`, each is scored only if the one before showed promise."""
 
     terms: list[Term]
     eager: int = 1

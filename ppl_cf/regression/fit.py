@@ -13,7 +13,7 @@ from ppl_cf.regression import choice
 from ppl_cf.regression.bases import Basis
 from ppl_cf.regression.candidates import Candidates
 from ppl_cf.regression.families import Binary, Family, Hurdle, Warp, Warped
-from ppl_cf.regression.inputs import Inputs, read_inputs
+from ppl_cf.regression.inputs import Inputs, read_inputs, rounded
 from ppl_cf.regression.laplace import Posterior
 from ppl_cf.regression.regression import Regression
 from ppl_cf.regression.scales import dequantised
@@ -193,7 +193,7 @@ def _guessed(rest: _Rows, at: float) -> _Part:
     size = float(np.abs(gaps).mean()) if len(gaps) else max(abs(at), 1.0) / 10
     if not len(gaps) or (gaps * gaps[0] < 0).any():
         return _unfitted(rest, Warped(Warp((at,), size)))
-    warp = Warp((at,), 10 ** np.floor(np.log10(size) - 9))
+    warp = Warp((at,), rounded(1e-9 * size, digits=1))
     return _unfitted(rest, Warped(warp, float(warp(torch.from_numpy(rest.values)).mean().round())))
 
 

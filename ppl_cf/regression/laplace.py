@@ -182,8 +182,9 @@ class Posterior:
 
     def held_out_shifts(self) -> np.ndarray:
         """By parameter and row: how the fit at a row would move if that row were left out, to one Newton step."""
-        shifts = np.zeros_like(self.fitted)
-        for at in range(self.count):
-            leverage = self.leverage(at).clip(max=0.99)
-            shifts[at] = -self.scores[at] / (self.information[at, at] + 1e-12) * leverage / (1 - leverage)
+        pulls = np.vstack([self.features[own] * scores for own, scores in zip(self.owned, self.scores, strict=True)])
+        moves = (self.covariance @ pulls) * self.features
+        shifts = -np.stack([moves[own].sum(axis=0) for own in self.owned])
+        if self.spread is not None:  # the row's own share of the curvature goes too
+            shifts[0] /= 1 - self.leverage(0).clip(max=0.9)
         return shifts

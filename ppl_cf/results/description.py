@@ -9,6 +9,7 @@ import pandas as pd
 
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Policy, World, needs_mechanism, variables
+from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import reach
 from ppl_cf.session import Session
 
@@ -16,16 +17,21 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
+def _shown_sites(session: Session) -> dict[str, Site]:
+    return {name: site for name, site in session.structure.sites.items() if name not in session.hidden_sites}
+
+
 def causes_in_order(session: Session) -> dict[str, list[str]]:
-    sites = session.structure.sites
+    sites = _shown_sites(session)
     order = {name: at for at, name in enumerate(sites)}
-    return session.run(lambda: {name: sorted(session.structure.causes(name), key=order.__getitem__) for name in sites})
+    causes = session.run(lambda: {name: session.structure.causes(name) for name in sites})
+    return {name: sorted(causes[name] & sites.keys(), key=order.__getitem__) for name in sites}
 
 
 def site_table(session: Session) -> pd.DataFrame:
     """One row for each site."""
     causes, rows = causes_in_order(session), {}
-    for name, site in session.structure.sites.items():
+    for name, site in _shown_sites(session).items():
         hides = not session.structure.draws.keys() >= set(causes[name])
         role: str = site.kind if site.kind != "random" else "hides its noise" if hides else "noise"
         role = "posterior draws" if name in session.structure.draws else f"{role}, observed" if site.observed else role
@@ -38,14 +44,14 @@ def graph(session: Session) -> nx.DiGraph:
     import networkx as nx
 
     result = nx.DiGraph()
-    result.add_nodes_from((name, {"kind": site.kind}) for name, site in session.structure.sites.items())
+    result.add_nodes_from((name, {"kind": site.kind}) for name, site in _shown_sites(session).items())
     result.add_edges_from((cause, name) for name, causes in causes_in_order(session).items() for cause in causes)
     return result
 
 
 def twin_graph(session: Session, world: World, evidence: Question) -> nx.DiGraph:
     """The graph with a second copy of all that an action reaches, marked up for `plot_graph`."""
-    factual, action, sites = graph(session), dict(world), session.structure.sites
+    factual, action, sites = graph(session), dict(world), _shown_sites(session)
     result = factual.copy()
 
     def with_value(label: str, name: str, value: object) -> str:

@@ -156,6 +156,8 @@ def _check(problem: Problem, particles: Particles) -> None:
 def _as_frame(session: Session, table: Arrays, total: int) -> pd.DataFrame:
     columns = {}
     for name, shape in session.vocabulary.shapes.items():
+        if name in session.hidden_sites:
+            continue
         values = table.pop(name) if name in table else np.full((*shape, total), np.nan)
         for element in np.ndindex(shape):
             label = f"{name}[{', '.join(map(str, element))}]" if element else name
