@@ -43,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     query = commands.add_parser("query", help="answer one question")
     compare = commands.add_parser("compare", help="answer one question by several methods")
     bounds = commands.add_parser("bounds", help="give the range of answers that needs no assumption about hidden noise")
-    for command, run in ((query, _query), (compare, _compare), (bounds, _bounds)):
+    why = commands.add_parser("why", help="find an event's causes, a quantity's root causes, or what would change it")
+    for command, run in ((query, _query), (compare, _compare), (bounds, _bounds), (why, _why)):
         command.set_defaults(run=run)
         command.add_argument(
             "model",
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("target", help="such as 'W(B=1)' or 'Y(X=1) - Y(X=0)'")
         command.add_argument("--given", metavar="EVENT", action="append", help="the evidence, such as 'B == 0'")
         command.add_argument("--json", action="store_true", help="print JSON")
-    for command in (query, compare):
+    for command in (query, compare, why):
         command.add_argument(
             "--noise", choices=("monotone", "gumbel", "independent"), help="what to assume of hidden noise"
         )
@@ -67,6 +68,13 @@ def _parser() -> argparse.ArgumentParser:
     query.add_argument("--num-samples", type=int)
     compare.add_argument("--methods", choices=_METHODS, nargs="+")
     compare.add_argument("--num-samples", type=int, nargs="+", default=[1_000, 10_000])
+    why.add_argument("--rows", metavar="FILE.csv", help="a table of evidence, in place of --given")
+    why.add_argument("--candidates", metavar="NAME", nargs="+", help="the sites that may be part of a cause")
+    why.add_argument("--max-size", type=int, default=3, help="the most sites in one cause")
+    why.add_argument(
+        "--action", metavar="NAME=LOW:HIGH|NAME=A,B", type=_action, action="append", help="asks for recourse"
+    )
+    why.add_argument("--prob", type=float, default=0.9, help="how surely an action must bring the target about")
     return parser
 
 
@@ -125,6 +133,42 @@ def _bounds(options: argparse.Namespace) -> None:
     if bounds.assumptions:
         record["assumptions"] = bounds.assumptions
     print(json.dumps(record) if options.json else bounds)
+
+
+def _why(options: argparse.Namespace) -> None:
+    from ppl_cf.data.frames import read_csv
+    from ppl_cf.language.terms import is_event
+
+    if options.rows and options.given:
+        raise cf.QueryError("The evidence comes from --rows or from --given. Leave one of them out.")
+    scm, target = _load(options), options.target
+    shared: dict[str, Any] = {
+        "given": read_csv(options.rows) if options.rows else _given(options),
+        "seed": options.seed,
+    }
+    if options.action:
+        result: Any = scm.recourse(target, actions=dict(options.action), prob=options.prob, **shared)
+        cost = None if result.do is None else result.cost
+        record = {"do": result.do, "cost": cost, "probability": result.probability, "mcse": result.mcse}
+    elif options.candidates or is_event(scm._session().question(target, None, None).target):
+        result = scm.causes(target, candidates=options.candidates, max_size=options.max_size, **shared)
+        record = {"causes": result.table.assign(mcse=result.mcse).to_dict("records")}
+    else:
+        result = scm.attribute(target, **shared)
+        record = {"baseline": result.baseline, "ranking": result.ranking}
+        record |= {"shares": result.shares.T.to_dict(), "mcse": result.mcse.T.to_dict()}
+    print(json.dumps(record | {"assumptions": result.assumptions}) if options.json else result)
+
+
+def _action(text: str) -> tuple[str, Any]:
+    name, is_named, choice = text.partition("=")
+    if not is_named:
+        raise argparse.ArgumentTypeError(f"write it as savings=0:5000 or job=part,full; got {text!r}")
+    low, _, high = choice.partition(":")
+    try:
+        return name, (float(low), float(high))
+    except ValueError:
+        return name, choice.split(",")
 
 
 def _given(options: argparse.Namespace) -> str | None:

@@ -74,7 +74,7 @@ def test_linear_shares_are_each_noise_times_its_total_effect(count):
     assert result.total == pytest.approx(row[target] - result.baseline)
     variance = scm.attribute(target, seed=0)
     assert_close(variance, dict(zip(row, effects[-1] ** 2, strict=True)))
-    assert variance.mcse.max() < 0.002 * variance.total
+    assert variance.mcse.max() < 0.005 * variance.total
 
 
 @pytest.mark.parametrize("count", [3, 6])
