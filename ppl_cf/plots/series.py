@@ -27,7 +27,7 @@ class Band(NamedTuple):
 
     @property
     def has_width(self) -> bool:
-        return bool((self.upper > self.lower).any())
+        return bool((self.upper - self.lower > 1e-9 * np.abs(self.centre).max(initial=0)).any())
 
 
 def plot_paths(bands: Mapping[str, Band], first_axis: slice, interval_name: str, ax: Axes | None) -> Axes:

@@ -68,7 +68,7 @@ def answer_all(session: Session, questions: Sequence[Question], request: Request
             sampled = [question for question in sampled if not is_exact(question)]
         # Each target may have an answer where their joint distribution has none.
         with suppress(UndeterminedError, ModelError, QueryError):
-            if len(sampled) > 1:
+            if len(sampled) > 1 and sampled[0].rows:
                 estimates, row_of = session.estimate_all(sampled[0], [each.target for each in sampled], request)
                 for question, estimate in zip(sampled, estimates, strict=True):
                     answers[question] = _packed(session, question, request, Result(estimate, row_of))

@@ -17,6 +17,8 @@ from ppl_cf.session import Session
 
 _HEAVIEST = 0.75  # of Pareto k: from here on, the error of a mean hardly falls with more draws
 _SUSPECT_SHARE = 0.03  # of the variance, in one outcome; under such a tail it is nearly always ten times this
+_WORRYING_HILL, _WORRYING_SHARE = 0.6, 0.3  # a log-normal stays below both, and is spared a second look
+_SUSPECTS, _TAIL = 32, 0.03
 _FEWEST_DRAWS, _AMPLE_DRAWS = 1000, 16_384  # to fit a tail at all, and within about 0.1
 _SECOND_LOOK_CELLS = 2**22
 
@@ -34,6 +36,9 @@ def why_no_mean(session: Session, question: Question, request: Request, result: 
     suspects, values, weights = np.argsort(-shares[row]), values[row], weights[row]
     is_alone = estimate.mean.size == 1 and len(values) >= _FEWEST_DRAWS
     if not (is_alone or estimate.method in EXACT or len(values) >= _AMPLE_DRAWS):
+        hill = max(_hill(values[:, at], weights[:, at]) for at in suspects[:_SUSPECTS])
+        if hill < _WORRYING_HILL and shares[row].max() < _WORRYING_SHARE:
+            return None
         ample = _AMPLE_DRAWS if session.structure.batched else _FEWEST_DRAWS
         count = max(min(ample, _SECOND_LOOK_CELLS // len(suspects)) // draws, 32)
         first = int((result.row_of == row).argmax())
@@ -63,6 +68,16 @@ def _largest_shares(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         terms = weights * (values - mean) ** 2
         return np.nan_to_num(terms.max(axis=1) / terms.sum(axis=1))
+
+
+def _hill(values: np.ndarray, weights: np.ndarray) -> float:
+    """Hill's estimate of the tail's shape. It overstates a light one, but needs only a few weighted quantiles."""
+    distances = np.abs(values - np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    start = np.quantile(distances, 1 - _TAIL, weights=weights, method="inverted_cdf")
+    beyond = (distances > start) & (weights > 0)
+    if not (start and beyond.any()):  # nearly all are one value, and the largest share has to tell
+        return 0.0
+    return float(np.average(np.log(distances[beyond] / start), weights=weights[beyond]))
 
 
 def _deviations(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
