@@ -7,7 +7,7 @@ from importlib import import_module
 
 import numpy as np
 
-from ppl_cf.errors import ConvergenceError, Error, ModelError, TooLargeError, UndeterminedError, listing
+from ppl_cf.errors import ConvergenceError, Error, ModelError, QueryError, TooLargeError, UndeterminedError, listing
 from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge, merge_rows
 from ppl_cf.inference.evidence import Unsolved, undefined_target
 from ppl_cf.inference.exact.twin import is_determined
@@ -118,6 +118,8 @@ def _run_in_turn(task: Task, methods: list[Method]) -> Estimate:
     everyone = groups = np.arange(task.question.rows * task.structure.draw_count)
     result = None
     for method, plan in _plans(task, methods):
+        if not (len(groups) or method.is_exact):
+            raise QueryError("The table in given= has no rows, so there is nothing to sample. Give at least one.")
         try:
             with progress(None, method.name, task.request.progress_bar) as bar:
                 latest = plan.run(groups, bar)

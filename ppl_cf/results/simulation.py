@@ -28,7 +28,7 @@ from ppl_cf.progress import progress
 from ppl_cf.session import Session
 
 _CELLS_PER_RUN = 2**21
-_FEWEST_DRAWS, _MOST_DRAWS = 16_384, 2**21  # from which the units are chosen
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_SLOW_DRAWS = 2**11, 2**21, 2**14  # from which the units are chosen
 _MOST_REPEATS = 10  # how many units may share one effective draw of the noise that the evidence bears on
 
 
@@ -102,12 +102,13 @@ def _choose_units(session: Session, question: Question, count: int, request: Req
 def _posterior(session: Session, question: Question, count: int, request: Request) -> Abduction:
     """Draws that are worth about `count` independent ones, or else as many as are affordable."""
     draws, groups = session.structure.draw_count, question.rows * session.structure.draw_count
-    request = replace(request, keep=math.ceil(count / draws))
-    posterior = session.abduct(question, request, (), ())
-    most = (_MOST_DRAWS if session.structure.batched else _FEWEST_DRAWS) // groups
-    if posterior.ess.min() < count / 2:
-        wanted = int(_FEWEST_DRAWS * count / posterior.ess.min()) if session.structure.batched else most
-        posterior = session.abduct(question, replace(request, num_samples=max(min(wanted, most), 2048)), (), ())
+    most = max((_MOST_DRAWS if session.structure.batched else _MOST_SLOW_DRAWS) // groups, _FEWEST_DRAWS)
+    keep = math.ceil(count / draws)
+    size = min(max(2 * keep, _FEWEST_DRAWS), most)
+    posterior = session.abduct(question, replace(request, keep=keep, num_samples=size), (), ())
+    if posterior.ess.min() < count / 2 and size < most:
+        size = min(int(size * count / posterior.ess.min()), most)
+        posterior = session.abduct(question, replace(request, keep=keep, num_samples=size), (), ())
     if posterior.ess.min() < count / _MOST_REPEATS:
         raise ConvergenceError(
             f"The draws that fit the evidence are worth only {posterior.ess.min():,.0f} independent units, not "

@@ -30,9 +30,9 @@ def plan(task: Task) -> Plan | Error:
     return Plan(lambda _, bar: _collect(problem, bar), f"{settings:,.0f} settings of the noise", settings, settings)
 
 
-def enumerate_particles(problem: Problem) -> Iterator[Particles]:
+def enumerate_particles(problem: Problem, bar: tqdm) -> Iterator[Particles]:
     """The joint posterior of the noise, in batches, with each particle's fate in every world of the question."""
-    for particles in every_setting(problem):
+    for particles in every_setting(problem, bar):
         # A site such as Bernoulli(p[x]) hides its noise, so its responses are listed as each world calls for them.
         particles = every_response(problem, particles, FACTUAL, partial(abduct, problem)).possible()
         if len(particles):
@@ -69,11 +69,10 @@ def _obstacle(problem: Problem, patience: float) -> Error | None:
 def _collect(problem: Problem, bar: tqdm) -> Estimate:
     """The exact distribution of the target in each group."""
     batches = []
-    for particles in enumerate_particles(problem):
+    for particles in enumerate_particles(problem, bar):
         check_particles(problem, particles)
         target = particles.evaluate(problem.question.target)
         batches.append((particles.group, particles.final_log_weight, target, joint_values(problem, particles)))
-        bar.update(len(particles))
     if not batches:
         batches = [(np.zeros(0, dtype=int), np.zeros((0, problem.parts)), np.zeros((0, problem.parts)), {})]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
+from tqdm import tqdm
 
 from ppl_cf.errors import ModelError, TooLargeError
 from ppl_cf.inference.hidden_noise import joint_probability, same_setting
@@ -12,6 +13,7 @@ from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.running.worlds import earlier_runs
 from ppl_cf.language.terms import World
+from ppl_cf.progress import expect
 
 MAX_UNITS = 2**24
 _CELLS_PER_BATCH = 2**24
@@ -33,13 +35,14 @@ def log2_settings(problem: Problem) -> float:
     return bits
 
 
-def every_setting(problem: Problem) -> Iterator[Particles]:
+def every_setting(problem: Problem, bar: tqdm) -> Iterator[Particles]:
     """Each group with each setting of the exogenous sites, in batches."""
     digits = _exogenous_digits(problem)
     radices = [problem.groups, *(len(options) for _, _, options in digits)]
     total = math.prod(radices)
     growth = 2 ** log2_settings(problem) * problem.groups / total
     batch = max(int(_CELLS_PER_BATCH / problem.cells / growth), 1)
+    expect(bar, total)
     for start in range(0, total, batch):
         rest, index = np.arange(start, min(start + batch, total)), {}
         for name, element, options in digits:
@@ -52,6 +55,7 @@ def every_setting(problem: Problem) -> Iterator[Particles]:
             (name, ()): sites[name].encode(at.reshape(len(at), *sites[name].batch_shape)) for name, at in index.items()
         }
         yield Particles(rest, chosen=chosen, log_weight=np.zeros((len(rest), problem.parts)))
+        bar.update(len(rest))
 
 
 def _elements(problem: Problem, name: str) -> int:

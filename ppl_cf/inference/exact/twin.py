@@ -18,6 +18,7 @@ from ppl_cf.language.equality import Precision, same
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Operation, Term, is_event
 from ppl_cf.model.structure import Structure
+from ppl_cf.progress import expect
 
 _MANY_ROWS = 32
 _CACHED_PLANS = 32
@@ -113,7 +114,7 @@ class Twin:
         """Answer each row with each posterior draw."""
         draws = self.structure.draw_count
         groups, step = question.rows * draws, self.plan.rows_per_chunk
-        bar.total = groups
+        expect(bar, groups)
         posterior, log_evidence = np.empty((groups, len(self.target.values))), np.empty(groups)
         for start in range(0, groups, step):
             rows, draw = np.divmod(np.arange(start, min(start + step, groups)), draws)

@@ -13,6 +13,7 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.solving.preparation import with_own_noise_summed_out
 from ppl_cf.inference.task import Plan, Request, Task
+from ppl_cf.progress import expect
 
 ENOUGH_ESS = 400  # the error of a mean is then a twentieth of the spread
 MAX_POINTS = 2**29
@@ -70,6 +71,7 @@ class Budget:
                 "num_samples."
             )
         step, parts = max(_POINTS_PER_CHUNK // (draws * self.width), 1), []
+        expect(bar, -(-len(groups) // step))
         for start in range(0, len(groups), step):
             places = np.arange(start, min(start + step, len(groups)))
             estimate = sampler(NoiseSpace(self.problem, groups[places], self.rng), draws)

@@ -12,6 +12,7 @@ from ppl_cf.inference.sampling.budget import Budget
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
 from ppl_cf.inference.sampling.population import ISLANDS, Population, obstacle_to_chains, posterior_population
 from ppl_cf.inference.task import Plan, Task
+from ppl_cf.progress import expect
 
 MAX_MOVES = 1200
 _OUT_OF_MOVES = "the model is too large for the chains to reach the evidence in a few minutes"
@@ -53,9 +54,11 @@ def _sample(
     """The estimate from a run of the chains, and the points that they visited."""
     space, kept = population.space, slice(None, None, population.points.shape[1] // chains)
     points, log_likelihoods = [], []
+    expect(population.bar, length)
     for _ in range(length):
         for _ in range(thinning):
             population.move()
+        population.bar.update()
         points.append(population.points[:, kept])
         log_likelihoods.append(population.log_likelihood[:, kept])
     values, log_weight, joint = space.outcomes(

@@ -132,7 +132,7 @@ class Population:
         self.violation = np.where(accept, violation, self.violation)
         if adapt:
             self.log_steps[kind] = (self.log_steps[kind] + 2 * (accept.mean(axis=1)[:, None, None] - 0.25)).clip(-9, 1)
-        self.bar.update()
+        self.bar.update(0)  # nobody knows how many moves there will be, but the clock runs
 
     def _about_the_fit(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._crank_nicolson(self.normal, steps)

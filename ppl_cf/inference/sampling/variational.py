@@ -19,6 +19,7 @@ from ppl_cf.inference.sampling.importance import weigh_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.population import obstacle_to_chains, posterior_population
 from ppl_cf.inference.task import Plan, Task
+from ppl_cf.progress import expect
 
 STEPS = 100
 
@@ -69,6 +70,7 @@ def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
     try:
         optimiser = pyro.optim.ClippedAdam({"lr": 0.1 / math.sqrt(1 + space.dimension / 2), "lrd": 0.05 ** (1 / STEPS)})
         fit = pyro.infer.SVI(model, guide_model, optimiser, loss=wake_loss)
+        expect(bar, STEPS)
         with torch.enable_grad():
             for _ in range(STEPS):
                 fit.step()
