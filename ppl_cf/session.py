@@ -25,6 +25,7 @@ from ppl_cf.inference.task import Request
 from ppl_cf.isolation import building, callers_dtype, run_isolated
 from ppl_cf.language.actions import Do, Drawn
 from ppl_cf.language.equality import Precision, looks_rounded, same
+from ppl_cf.language.policies import PolicyFunction, bind
 from ppl_cf.language.question import Given, Query, Question, ask
 from ppl_cf.language.states import SpeltStates
 from ppl_cf.language.terms import (
@@ -116,6 +117,8 @@ class Session:
             if isinstance(value, torch.distributions.Distribution):
                 name = self.vocabulary.name(key)
                 laws[name] = in_shape_of(self.structure.sites[name], value)
+            elif isinstance(value, PolicyFunction):  # once for each query, since the function may have changed
+                rest[key] = bind(value, self.vocabulary.name(key), self.vocabulary)
             else:
                 rest[key] = value
         return laws, rest
@@ -124,7 +127,7 @@ class Session:
         """For a stochastic action: a session whose model also makes its draws, and an action that copies them."""
         laws, rest = self.split_action(do)
         if not laws:
-            return self, do
+            return self, rest
         drawn = {name: Drawn(f"{name} (as drawn)", f"{type(law).__name__}(...)") for name, law in laws.items()}
         model = WithDraws(self.structure.program.model, {drawn[name].site: law for name, law in laws.items()})
         return self._variant(model), {**(rest or {}), **drawn}

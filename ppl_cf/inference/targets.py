@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from ppl_cf.errors import Error, TooLargeError
+from ppl_cf.errors import Error, QueryError, TooLargeError
 from ppl_cf.inference.engine import estimate, first_plan
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.evidence import undefined_target
@@ -52,7 +52,8 @@ def estimate_all(
         if plate.splits(structure, question, request) and (
             plate.stays_exact or not (request.method in EXACT or has_exact_plan(structure, whole, request))
         ):
-            return plate.estimate(structure, question, request)
+            with suppress(QueryError):  # a piece may be undefined in elements that no target picks
+                return plate.estimate(structure, question, request)
     found, row_of = estimate(structure, whole, request)
     if len(targets) == 1:
         return [found], row_of

@@ -9,9 +9,9 @@ import pandas as pd
 from ppl_cf.data.frames import as_series
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.language.given import read_key, site_of, spread_out
-from ppl_cf.language.policies import PolicyFunction, bind
+from ppl_cf.language.policies import PolicyFunction
 from ppl_cf.language.recoding import as_position
-from ppl_cf.language.terms import ByRow, Term, Variable, World, constant
+from ppl_cf.language.terms import ByRow, Policy, Term, Variable, World, constant
 from ppl_cf.language.text import quote, show
 from ppl_cf.language.vocabulary import Vocabulary
 
@@ -47,9 +47,8 @@ def read_action(do: Do, vocabulary: Vocabulary, index: pd.Index | None) -> Inter
         name, is_whole = site_of(target), isinstance(target, Variable)
         if is_whole and isinstance(value, Drawn):
             term, text = as_position(name, Variable(value.site), vocabulary), value.text
-        elif is_whole and isinstance(value, PolicyFunction) and vocabulary.shapes:
-            term = bind(value, name, vocabulary)
-            text = show(term)
+        elif is_whole and isinstance(value, Policy):
+            term, text = value, show(value)
         elif is_whole and index is not None and _is_column(name, value, index, vocabulary):
             by_row[name] = _aligned(name, value, index, vocabulary)
             term, text = ByRow(), "each row's value"
@@ -89,7 +88,8 @@ def _combined(name: str, first: Term, second: Term) -> Term:
 def _is_column(name: str, value: Any, index: pd.Index, vocabulary: Vocabulary) -> bool:
     if not vocabulary.shapes or np.prod(vocabulary.shapes[name]) > 1:
         return False
-    return isinstance(value, pd.Series) or np.shape(as_series(value)) == (len(index),)
+    shape = (len(value),) if isinstance(value, list | tuple) else np.shape(as_series(value))
+    return isinstance(value, pd.Series) or shape == (len(index),)
 
 
 def _aligned(name: str, column: Any, index: pd.Index, vocabulary: Vocabulary) -> np.ndarray:

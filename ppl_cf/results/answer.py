@@ -127,8 +127,10 @@ class Answer(Summary, Report):
         if not self.has_distribution and not self.background.parameters:
             return ["only the mean is determined"]
         if self.background.parameters or not self.is_discrete or len(self.probs) > _MOST_LISTED:
-            lower, upper = self.interval()
-            return [f"std {self.std:.3g}, {figures.INTERVALS[self._spread_of(None)]} [{lower:.4g}, {upper:.4g}]"]
+            of = self._spread_of(None if self.has_mean else "unit")
+            lower, upper = self.interval(of=of)
+            interval = f"{figures.INTERVALS[of]} [{lower:.4g}, {upper:.4g}]"
+            return [f"std {self.std:.3g}, {interval}" if self.has_mean else interval]
         if is_event(self.question.target) or (len(self.probs) == 1 and not isinstance(self.probs.index[0], str)):
             return []
         digits, probs = 5 if self.is_exact else 3, self.probs

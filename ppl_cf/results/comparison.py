@@ -106,7 +106,7 @@ class Comparison(Report):
             shown = {label: distribution_of(each) for label, each in answers.items()}
         else:
             shown = pd.Series({label: each.mean for label, each in answers.items()})
-        spread = reference.std if reference.has_distribution else None
+        spread = reference.std if reference.has_distribution and reference.has_mean else None
         return plot_comparison(self.table, shown, spread, reference.question.target_text, reference.question.text, ax)
 
     def _report(self) -> tuple[str, list[Block]]:

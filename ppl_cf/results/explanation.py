@@ -66,7 +66,7 @@ class Explanation(Report):
         self.answer, self.noises, self.action, self.units, self._left_out = (answer, noises, action, units, left_out)
         self.abduction = pd.DataFrame(self._marginals(), columns=["noise", "value", "prior", "posterior"])
 
-    def _marginals(self) -> Iterator[tuple[str, Any, float, float]]:
+    def _marginals(self) -> Iterator[tuple[Any, ...]]:
         for name, (prior, posterior) in self.noises.items():
             if prior.is_discrete:
                 yield from (
@@ -74,9 +74,12 @@ class Explanation(Report):
                     for value, chance in prior.probs.items()
                     if chance
                 )
-            else:
-                yield name, "mean", float(prior.estimate.mean.mean()), float(posterior.estimate.mean.mean())
+            elif prior.has_mean and posterior.has_mean:
+                yield name, "mean", prior.mean, posterior.mean
                 yield name, "std", prior.std, posterior.std
+            else:
+                quartiles = (each.interval(0.5, of="unit") for each in (prior, posterior))
+                yield from zip([name] * 2, ("lower quartile", "upper quartile"), *quartiles, strict=True)
 
     def plot(self, ax: Sequence[Axes] | None = None) -> Any:
         """Draw each noise's prior against its posterior, on one Axes each."""

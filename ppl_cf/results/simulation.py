@@ -1,7 +1,6 @@
 """Draw units from a model, into a table."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,21 +9,16 @@ import pandas as pd
 
 from ppl_cf.errors import ConvergenceError, QueryError, listing
 from ppl_cf.inference.abduction import Abduction
-from ppl_cf.inference.evidence import check_particles
-from ppl_cf.inference.particles import Particles
-from ppl_cf.inference.problem import Problem, pose
-from ppl_cf.inference.running.worlds import action_values
-from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.steps import predict, run_conditioned
 from ppl_cf.inference.task import Request
 from ppl_cf.language.actions import Do, read_action
 from ppl_cf.language.question import Given, Question
-from ppl_cf.language.terms import ByRow, Operation, Variable, World, needs_mechanism
+from ppl_cf.language.terms import ByRow, World, needs_mechanism
 from ppl_cf.memory import check_memory
 from ppl_cf.model.checks.bypass import check_action
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 from ppl_cf.progress import progress
+from ppl_cf.results.forward import Forward
 from ppl_cf.session import Session
 
 _CELLS_PER_RUN = 2**21
@@ -46,25 +40,17 @@ def simulate(session: Session, count: int, do: Do, given: Given, request: Reques
     group, informed = _choose_units(session, question, count, request)
 
     def work() -> Arrays:
-        problem = _problem(session, replace(question, by_row=action.by_row), world, informed)
+        forward = Forward(session, replace(question, by_row=action.by_row), world, informed)
         step, table = max(_CELLS_PER_RUN // width, 1), dict[str, np.ndarray]()
         with progress(total, "sampling", request.progress_bar) as bar:
             for start in range(0, total, step):
                 units = slice(start, start + step)
                 chosen = {name: values[units] for name, values in informed.items()}
-                particles = _factual_run(problem, group[units], chosen, [request.seed, start])
-                if world:
-                    values = action_values(problem, particles, action.world) | {
-                        name: session.vocabulary.numbers(name, law.sample((len(particles),)))
-                        for name, law in laws.items()
-                    }
-                    particles = predict(problem, particles, world, values)
-                _check(problem, particles)
-                for name, values in (particles.runs[FACTUAL].value | particles.runs[world].value).items():
+                for name, values in forward.run(group[units], chosen, laws, [request.seed, start]).items():
                     if name not in table:
                         table[name] = np.full((*values.shape[1:], total), np.nan)
                     table[name][..., units] = np.moveaxis(values, 0, -1)
-                bar.update(len(particles))
+                bar.update(len(group[units]))
         return table
 
     frame = _as_frame(session, session.run(work, request.seed), total)
@@ -106,6 +92,8 @@ def _posterior(session: Session, question: Question, count: int, request: Reques
     keep = math.ceil(count / draws)
     size = min(max(2 * keep, _FEWEST_DRAWS), most)
     posterior = session.abduct(question, replace(request, keep=keep, num_samples=size), (), ())
+    if not posterior.values and (question.observed or question.events):
+        session.estimate(question, request)  # nothing was left to weigh, but the evidence may still be impossible
     if posterior.ess.min() < count / 2 and size < most:
         size = min(int(size * count / posterior.ess.min()), most)
         posterior = session.abduct(question, replace(request, keep=keep, num_samples=size), (), ())
@@ -115,43 +103,6 @@ def _posterior(session: Session, question: Question, count: int, request: Reques
             f"{count:,}. Ask for fewer, or draw them in parts with different seeds."
         )
     return posterior
-
-
-def _problem(session: Session, question: Question, world: World, informed: Arrays) -> Problem:
-    """Every site in the action's world. The factual world is run only as far as the evidence or the noise needs it."""
-    structure, names = session.structure, session.vocabulary.names
-    wanted = (*(Variable(name, world) for name in names), *map(Variable, informed))
-    question = replace(question, target=Operation("+", wanted))
-    problem = pose(structure, question, session.noise)
-    # Independent noise belongs to a setting of the parents, so a unit keeps its response only where that stays.
-    independent = [Variable(name) for name in problem.hidden if problem.kind(name) == "independent"]
-    return pose(structure, question, session.noise, independent) if independent else problem
-
-
-def _factual_run(problem: Problem, group: np.ndarray, chosen: Arrays, seed: list[int]) -> Particles:
-    """Each site's noise has a stream of its own, which the other sites and the action cannot shift."""
-    noise = {}
-    for name, world in problem.noise_keys():
-        is_fresh = bool(world) and problem.kind(name) == "independent"
-        rng = np.random.default_rng([*seed, zlib.crc32(name.encode()), is_fresh])
-        noise[name, world] = rng.standard_normal((len(group), *problem.noise_shape(name)))
-    replayed = {(name, FACTUAL): values for name, values in chosen.items()}
-    particles = Particles(group, noise, replayed, log_weight=np.zeros((len(group), 1)))
-    evidence = problem.evidence_of(group) | {name: chosen[name] for name in chosen.keys() & problem.observed}
-    run = run_conditioned(problem, particles, evidence)
-    for name in problem.evidence.keys() & run.value.keys():  # as it was given, and not as rounding rebuilds it
-        run.value[name] = np.where(np.isnan(evidence[name]), run.value[name], evidence[name])
-    return particles.with_run(FACTUAL, run)
-
-
-def _check(problem: Problem, particles: Particles) -> None:
-    """As for a query, except that a computed site may be NaN in a table."""
-    random = {name for name, site in problem.sites.items() if site.kind == "random"}
-    runs = {
-        world: replace(run, value={name: run.value[name] for name in run.value.keys() & random})
-        for world, run in particles.runs.items()
-    }
-    check_particles(problem, replace(particles, runs=runs))
 
 
 def _as_frame(session: Session, table: Arrays, total: int) -> pd.DataFrame:

@@ -73,6 +73,7 @@ class Summary:
         means = self._by_draw(self.estimate.mean)
         if self.is_exact:
             return means
+        self._check_mean()
         spread, _ = spread_and_error(means, self._by_draw(self.estimate.mcse))
         centre, total = means.mean(axis=1, keepdims=True), means.var(axis=1)
         return centre + (means - centre) * np.sqrt(spread / np.where(total > 0, total, 1))[:, None]
@@ -95,16 +96,20 @@ class Summary:
         """False if the tails are too heavy for draws to give one."""
         return self._why_no_mean is None
 
+    def _check_mean(self) -> None:
+        if self._why_no_mean:
+            raise ConvergenceError(self._why_no_mean)
+
     @property
     def mean(self) -> Any:
         """The target's expected value; for an event, its probability."""
-        if self._why_no_mean:
-            raise ConvergenceError(self._why_no_mean)
+        self._check_mean()
         return self._present(self._by_draw(self.estimate.mean).mean(axis=1))
 
     @property
     def std(self) -> Any:
         """The target's standard deviation."""
+        self._check_mean()
         if self.background.parameters:
             return self._present(self._over_draws.std(axis=1))
         return self._present(np.sqrt(self._distribution().variance))

@@ -52,7 +52,7 @@ def why_no_mean(session: Session, question: Question, request: Request, result: 
         return None
     return (
         f"{question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its mean. Use "
-        ".interval(), or ask for the probability of an event."
+        ".interval(of='unit'), or ask for the probability of an event."
     )
 
 

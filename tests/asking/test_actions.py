@@ -193,3 +193,25 @@ def test_samples_for_each_row_of_a_table():
 def test_a_table_too_large_for_memory_is_refused_first():
     with pytest.raises(cf.TooLargeError, match="GB"):
         cf.SCM(lambda: pyro.sample("x", dist.Normal(torch.zeros(10**4), 1.0))).sample(10**8)
+
+
+def test_sites_that_can_only_be_drawn_stay_the_same_under_an_action():
+    def story():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("moved", dist.Dirichlet(x.exp() + torch.ones(2)))
+        pyro.sample("still", dist.Dirichlet(torch.ones(2)))
+
+    first, *others = (cf.SCM(story).sample(20, do, 0)["still[0]"] for do in (None, {"x": 1}, {"moved": [0.5, 0.5]}))
+    assert all(first.equals(other) for other in others)
+
+
+def test_samples_refuse_evidence_that_is_impossible_though_it_fixes_everything():
+    with pytest.raises(cf.ImpossibleEvidenceError):
+        cf.SCM(lambda: pyro.sample("x", dist.Bernoulli(0.5))).sample(5, given="x == 1 and x < 1")
+
+
+def test_a_policy_that_has_changed_gives_no_stale_answer():
+    scm, dose = cf.SCM(two_visits), [0]
+    rule = cf.policy(lambda v: dose[0] * v, "v")
+    for dose[0] in (0, 1):
+        assert scm.query("a1", do={"a1": rule}).mean == pytest.approx(0.6 * dose[0])

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ppl_cf.deadline import check_time
 from ppl_cf.errors import TooLargeError
 from ppl_cf.graphs.ordering import best_ordering
 
@@ -168,6 +169,7 @@ class Elimination:
         results: dict[int, np.ndarray] = {}
         with np.errstate(divide="ignore"):
             for at, (operands, sums, _) in enumerate(self.steps, start=len(self.leaves)):
+                check_time()
                 total = np.zeros(1)
                 for slot, shape in operands:
                     table = results.pop(slot) if slot in results else self._load(slot, hard, soft)
