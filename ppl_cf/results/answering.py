@@ -31,8 +31,8 @@ from ppl_cf.language.terms import (
 from ppl_cf.language.text import show
 from ppl_cf.model.structure import reach
 from ppl_cf.results.answer import Answer, FollowUps
-from ppl_cf.results.summary import Background, Result
-from ppl_cf.results.tails import why_no_mean
+from ppl_cf.results.answer.summary import Background, Result
+from ppl_cf.results.answer.tails import why_no_mean
 from ppl_cf.session import Session
 
 

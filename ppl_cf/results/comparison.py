@@ -21,8 +21,8 @@ from ppl_cf.language.question import Question
 from ppl_cf.language.shapes import shape_of
 from ppl_cf.progress import progress
 from ppl_cf.results.answer import Answer
+from ppl_cf.results.answer.figures import distribution_of
 from ppl_cf.results.answering import answer as answer_to
-from ppl_cf.results.figures import distribution_of
 from ppl_cf.results.report import Block, Report
 from ppl_cf.session import Session
 

@@ -16,9 +16,9 @@ from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question, show
 from ppl_cf.language.terms import Constant, Variable
 from ppl_cf.results.answer import Answer, with_error
+from ppl_cf.results.answer.figures import distribution_of
 from ppl_cf.results.answering import answer as answer_to
 from ppl_cf.results.description import causes_in_order
-from ppl_cf.results.figures import distribution_of
 from ppl_cf.results.report import Block, Report
 from ppl_cf.session import Session
 

@@ -13,10 +13,10 @@ from ppl_cf.errors import Error
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import is_event
-from ppl_cf.results import figures
-from ppl_cf.results.export import answer_to_arviz
+from ppl_cf.results.answer import figures
+from ppl_cf.results.answer.export import answer_to_arviz
+from ppl_cf.results.answer.summary import Background, Of, Result, Summary
 from ppl_cf.results.report import Block, Report
-from ppl_cf.results.summary import Background, Of, Result, Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

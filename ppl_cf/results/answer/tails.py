@@ -12,7 +12,7 @@ from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.methods import EXACT
 from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
-from ppl_cf.results.summary import Result
+from ppl_cf.results.answer.summary import Result
 from ppl_cf.session import Session
 
 _HEAVIEST = 0.75  # of Pareto k: from here on, the error of a mean hardly falls with more draws

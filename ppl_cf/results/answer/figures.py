@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.language.terms import is_event
-from ppl_cf.results.summary import USUAL_PROB, Summary
+from ppl_cf.results.answer.summary import USUAL_PROB, Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
