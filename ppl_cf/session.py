@@ -15,7 +15,7 @@ import torch
 from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, listing, suggestion
 from ppl_cf.inference.abduction import Abduction, abduct_once
 from ppl_cf.inference.estimate import Estimate
-from ppl_cf.inference.evidence import Unsolved
+from ppl_cf.inference.evidence import Undefined, Unsolved
 from ppl_cf.inference.hidden_noise import Noise, check_noise
 from ppl_cf.inference.meaning import check_meaning
 from ppl_cf.inference.running.handlers import UnreadPath
@@ -212,5 +212,5 @@ def _public_errors() -> Iterator[None]:
     """The kinds of ModelError that steer the methods mean nothing to the user."""
     try:
         yield
-    except (ModelFailure, Unsolved) as error:
+    except (ModelFailure, Undefined, Unsolved) as error:
         raise ModelError(str(error)) from error.__cause__

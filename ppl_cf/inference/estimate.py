@@ -64,6 +64,16 @@ class Estimate:
             np.zeros_like(mean),
         )
 
+    def take(self, groups: np.ndarray) -> "Estimate":
+        """The estimates of some groups."""
+        return replace(
+            self,
+            **{name: getattr(self, name)[groups] for name in ("values", "weights", "mean", "variance", "mcse")},
+            per_group={key: array[groups] for key, array in self.per_group.items()},
+            failures={at: self.failures[group] for at, group in enumerate(groups.tolist()) if group in self.failures},
+            joint={label: array[groups] for label, array in self.joint.items()},
+        )
+
     def compact(self) -> "Estimate":
         """Summarise each group's distribution, for answers with many groups. The moments stay as they are."""
         if self.values.shape[1] <= _QUANTILE_POINTS:

@@ -37,6 +37,10 @@ class Atom(Unsolved):
         self.where = where
 
 
+class Undefined(ModelError):
+    """A site is not a number, or has no density, for a particle that the evidence allows."""
+
+
 def fill_gaps(problem: Problem, particles: Particles) -> tuple[Particles, Arrays]:
     """The values to condition on. Where a site is observed in part, the rest takes the values listed for it."""
     evidence = problem.evidence_of(particles.group)
@@ -148,13 +152,13 @@ def check_particles(problem: Problem, particles: Particles) -> None:
                     reached = run.reached.get(name, np.zeros(len(particles))) > 0
                     broken &= reached.reshape(-1, *(1,) * (broken.ndim - 1))
                 if broken.any() and (alive & (by_part(problem, broken, name in problem.per_part) > 0)).any():
-                    raise ModelError(
+                    raise Undefined(
                         f"The site {name!r} is sometimes not a number, or has invalid parameters"
                         f"{' under the intervention' if world else ''}. Keep its mechanism within its domain."
                     )
     if (unscorable := ~(particles.final_log_weight < np.inf).all(axis=1)).any():
         name = list(problem.sites)[int(particles.runs[FACTUAL].culprit[unscorable.argmax()])]
-        raise ModelError(
+        raise Undefined(
             f"The site {name!r} sometimes has invalid parameters, or no finite density. "
             "Keep its mechanism within its domain."
         )

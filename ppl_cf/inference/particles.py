@@ -49,6 +49,10 @@ class Run(BySite):
     setting: dict[str, Any] = field(default_factory=dict)  # what a site that hides its noise responded to
     response: dict[str, Any] = field(default_factory=dict)  # and the position of its value
     reached: dict[str, Any] = field(default_factory=dict)  # its turn in the run, where runs take different paths
+    guard: dict[str, Any] = field(default_factory=dict)  # these four only in a watched run: see running/watching.py
+    phase: dict[str, Any] = field(default_factory=dict)
+    residual: dict[str, Any] = field(default_factory=dict)
+    headroom: dict[str, Any] = field(default_factory=dict)
     log_weight: Any = None  # by part of the plate: how well the fixed values fit
     violation: Any = None  # how many of them are impossible
     culprit: Any = None  # the place of a site whose density is not a number, if there is one

@@ -75,6 +75,7 @@ class Problem:
     per_part: frozenset[str] = frozenset()  # the sites that lie in it
     trusts_noise: bool = False  # whether the tables have shown that no hidden noise matters
     recovers_noise: frozenset[str] = frozenset()  # fixed sites whose noise is wanted, whether or not a world needs it
+    is_watched: bool = False  # whether factual runs record their guards and residuals
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -209,6 +210,10 @@ class Problem:
         count = min(count if self.structure.batched else count // 4, max(_TRIAL_CELLS // self.cells, 4))
         noise = {key: rng.standard_normal((count, *self.noise_shape(key[0]))) for key in self.noise_keys()}
         return Particles(rng.integers(self.groups, size=count), noise, log_weight=np.zeros((count, self.parts)))
+
+    @cached_property
+    def widest_site(self) -> int:
+        return max(site.example.numel() for site in self.sites.values())
 
     @cached_property
     def cells(self) -> int:

@@ -21,6 +21,7 @@ from ppl_cf.inference.running.policies import as_in_model, decide
 from ppl_cf.inference.running.responses import as_before, setting_of
 from ppl_cf.inference.running.score import add_score
 from ppl_cf.language.terms import Policy, World
+from ppl_cf.inference.running.watching import Watch, note_misfit
 from ppl_cf.model.density import position
 from ppl_cf.model.mechanism import Mechanism, mechanism_of
 from ppl_cf.model.program import Tensors, for_every_unit, is_all_finite
@@ -83,6 +84,14 @@ class Mechanisms(Intercept):
         self.run, self.log_probs = Run(), dict[str, torch.Tensor]()
         self.policies = problem.scope.policies[world]
         self.remaining = len(self.needed | self.policies.keys())
+        self.watch = Watch(self.run, problem.widest_site) if problem.is_watched and not world else None
+
+    def _pyro_sample(self, message: Any) -> None:
+        if self.watch:
+            self.watch.paused = True
+        super()._pyro_sample(message)
+        if self.watch:
+            self.watch.paused = False
 
     def finish(self) -> Run:
         add_score(self.run, self.problem, self.log_probs)
@@ -189,6 +198,8 @@ class Mechanisms(Intercept):
         problem, name = self.problem, mechanism.site.name
         if name in problem.scored or (name not in problem.observed and problem.has_noise(name)):
             self.log_probs[name] = mechanism.log_prob()
+            if self.watch and (name in problem.observed or name in self.inputs.evidence):
+                note_misfit(self.run, mechanism, fixed, self.log_probs[name])
         if name in problem.shared_noise or name in problem.recovers_noise:
             spare = self._noise(name)
             noise = mechanism.abduct(fixed, spare)

@@ -1,7 +1,7 @@
 """Gather what goes into a run of one world, and run it for a batch of particles."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ def run_world(
     def one_particle(tensors: Tensors) -> Tensors:
         own = Inputs.unflattened(tensors)
         mechanisms = Mechanisms(problem, world, own, complete)
-        with suppress(Finished):
+        with suppress(Finished), mechanisms.watch or nullcontext():
             run(mechanisms, own)
         return mechanisms.finish().flattened()
 

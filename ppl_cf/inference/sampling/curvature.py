@@ -3,6 +3,7 @@
 import numpy as np
 
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
+from ppl_cf.inference.sampling.scouting.sight import look
 
 _MAX_CELLS = 2**29
 _LINES = 16
@@ -22,12 +23,9 @@ def has_affordable_curvature(space: NoiseSpace) -> bool:
 
 
 def normal_proposals(space: NoiseSpace, draws: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """Points from the posterior, and their log ratio of prior to proposal density. None if it is not normal.
-
-    The points are weighed like any other proposal, so a likelihood that only looked quadratic does no harm.
-    """
+    """Points from the posterior, and their log ratio of prior to proposal density. None if it is not normal."""
     size = space.dimension
-    if not has_affordable_curvature(space) or size**2 > 16 * draws or not _is_quadratic(space):
+    if not has_affordable_curvature(space) or size**2 > 16 * draws or not _is_quadratic(space) or _has_guards(space):
         return None
     gradient, hessian = derivatives(space, np.zeros((space.cases, 1, size)), step=1.0)
     precisions, axes = np.linalg.eigh(np.eye(size) - hessian)
@@ -44,6 +42,11 @@ def _is_quadratic(space: NoiseSpace) -> bool:
     heights, violation = space.likelihood(np.concatenate([start + at * step for at in (-1, 0, 1, 2)], axis=1))
     heights = heights.reshape(space.cases, 4, _LINES)
     return not violation.any() and bool((abs(np.diff(heights, 3, axis=1)) <= 1e-9 * abs(heights).max(1)[:, None]).all())
+
+
+def _has_guards(space: NoiseSpace) -> bool:
+    """Whether the model could bend between the points at which it looked quadratic."""
+    return bool(np.ptp(look(space, 2 * space.prior(_LINES)).guards, axis=1).any())
 
 
 def derivatives(space: NoiseSpace, centre: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:

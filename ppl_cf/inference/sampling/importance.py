@@ -1,16 +1,16 @@
 """Abduction by importance sampling: draw the noise from a proposal, such as its prior, and weigh it by the evidence."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from tqdm import tqdm
 
-from ppl_cf.inference.convergence import pareto_k
-from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge, spread_and_error
+from ppl_cf.inference.estimate import Estimate, merge, spread_and_error
 from ppl_cf.inference.sampling.budget import MAX_POINTS, Budget
 from ppl_cf.inference.sampling.curvature import normal_proposals
-from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
+from ppl_cf.inference.sampling.noise_space import NoiseSpace
+from ppl_cf.inference.sampling.scouting.survey import may_hide_mass, scout
+from ppl_cf.inference.sampling.weighing import weigh, weigh_survey
 from ppl_cf.inference.task import Plan, Task
 
 _REFINING_CELLS = 2**28  # a few seconds
@@ -38,11 +38,7 @@ def _until_enough(budget: Budget, groups: np.ndarray, draws: int, bar: tqdm) -> 
     """Add draws for the groups that have too few. That is the cheaper remedy only while a fair share of them count."""
     request, least_ess = budget.request, budget.least_ess
 
-    def weighting(space: NoiseSpace, draws: int) -> Estimate:
-        exact = normal_proposals(space, draws) if request.method == "auto" else None
-        points, log_ratio = exact or space.propose(space.active, draws)
-        return weigh_proposals("importance", space, points, log_ratio, least_ess)
-
+    weighting = partial(_weigh_and_scout, is_auto=request.method == "auto", least_ess=least_ess)
     estimate = budget.in_chunks(groups, draws, weighting, bar)
     is_last_resort = request.method == "importance" or bool(budget.whole.immovable)
     if request.num_samples and request.method == "importance":
@@ -63,41 +59,24 @@ def _until_enough(budget: Budget, groups: np.ndarray, draws: int, bar: tqdm) -> 
     return estimate
 
 
-def weigh_proposals(
-    method: str, space: NoiseSpace, points: np.ndarray, log_ratio: np.ndarray, least_ess: float
-) -> Estimate:
-    """The self-normalised estimate from points whose prior over proposal density has the logarithm `log_ratio`."""
-    values, log_weight, joint = space.outcomes(points)
-    log_weight = log_weight + space.by_group(log_ratio)
-    peak = np.nan_to_num(log_weight.max(axis=1, keepdims=True), neginf=0.0)
-    weights = np.exp(log_weight - peak)
-    estimate = Estimate.weighted(method, values, weights)
-
-    draws = weights.shape[1]
-    ess = weights.sum(axis=1) ** 2 / np.maximum((weights**2).sum(axis=1), 1)
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        log_evidence = (np.log(weights.mean(axis=1)) + peak[:, 0]).sum(axis=1)
-        mcse = np.sqrt((estimate.weights**2 * (estimate.values - estimate.mean[:, None]) ** 2).sum(axis=1))
-    worst, least = ess.argmin(axis=1), ess.min(axis=1)
-    # Fitting a tail is slow, and says nothing new where the weights are nearly even.
-    fit = (least < draws / 10) | (len(least) <= 64)
-    shapes = np.array([pareto_k(weights[group, :, part]) if fit[group] else np.nan for group, part in enumerate(worst)])
-
-    failures = {}
-    for group in np.flatnonzero((least < least_ess) | ((shapes > 0.7) & (least < draws / 10))):
-        if least[group] == 0:
-            failures[int(group)] = NO_DRAW_FITS
-        elif least[group] < least_ess:
-            failures[int(group)] = (
-                f"{draws:,} draws give an effective sample size of {least[group]:.0f}, below {least_ess:.0f}"
-            )
-        else:
-            failures[int(group)] = f"the weights have a heavy tail (Pareto k is {shapes[group]:.2f}, above 0.7)"
-    per_group = {
-        "ess": least,
-        "pareto_k": shapes,
-        "num_samples": np.full(len(least), draws),
-        "log_evidence": log_evidence,
-    }
-    ess = ess[:, 0] if values.ndim == 2 else ess
-    return replace(with_error(estimate, mcse, ess, space.problem), per_group=per_group, failures=failures, joint=joint)
+def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: float) -> Estimate:
+    """Draw from the prior. Where that may have missed something, scout, and draw again from what is found."""
+    normal = normal_proposals(space, draws) if is_auto else None
+    outcomes = space.outcomes(*normal) if normal else space.prior_outcomes(draws)
+    estimate, log_evidence = weigh("importance", space, outcomes, least_ess)
+    has_failed = np.isin(np.arange(len(space.groups)), list(estimate.failures))
+    if normal and not has_failed.any():
+        return estimate
+    in_doubt = space.any_in_group(may_hide_mass(space, log_evidence, draws))
+    # Whoever names this method is shown how draws of the prior fail.
+    doubted = np.flatnonzero(in_doubt | has_failed if is_auto else in_doubt & ~has_failed)
+    survey = scout(NoiseSpace(space.problem, space.groups[doubted], space.rng)) if len(doubted) else None
+    if not survey:
+        return estimate
+    missed = survey.misses(np.zeros(1), log_evidence.reshape(len(has_failed), -1)[doubted].ravel(), draws)
+    is_lacking = survey.space.any_in_group(missed)
+    if not (is_lacking | has_failed[doubted]).any():
+        return estimate
+    second, _ = weigh_survey(survey, draws, least_ess)
+    everyone, kept = np.arange(len(has_failed)), np.flatnonzero(is_lacking | has_failed[doubted])
+    return merge([(everyone, estimate), (doubted[kept], second.take(kept))], len(everyone))

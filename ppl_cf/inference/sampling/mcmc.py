@@ -11,6 +11,7 @@ from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
 from ppl_cf.inference.sampling.budget import Budget
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
 from ppl_cf.inference.sampling.population import ISLANDS, Population, obstacle_to_chains, posterior_population
+from ppl_cf.inference.sampling.weighing import cross_checked
 from ppl_cf.inference.task import Plan, Task
 from ppl_cf.progress import expect
 
@@ -45,7 +46,7 @@ def mcmc(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate
         thinning *= 3
         too_long = thinning * min(length, 16) > min(most_moves, population.moves_left)
         if not estimate.failures or not population.arrived.all() or too_long:
-            return estimate
+            return cross_checked(estimate, space, population.survey, population.log_likelihood.max(axis=1))
 
 
 def _sample(
@@ -61,9 +62,7 @@ def _sample(
         population.bar.update()
         points.append(population.points[:, kept])
         log_likelihoods.append(population.log_likelihood[:, kept])
-    values, log_weight, joint = space.outcomes(
-        np.stack(points, axis=2).reshape(space.cases, chains * length, -1), weighted=False
-    )
+    values, log_weight, joint = space.outcomes(np.stack(points, axis=2).reshape(space.cases, chains * length, -1))
     estimate = Estimate.weighted("mcmc", values, (log_weight > -np.inf).astype(float))
 
     # Chains that have mixed are independent, so the spread of their means is the error, with no model of time.

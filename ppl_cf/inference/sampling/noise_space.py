@@ -1,24 +1,28 @@
 """A problem as the samplers see it: standard normal noise, and a likelihood over it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ppl_cf.errors import QueryError
 from ppl_cf.inference.estimate import Estimate
-from ppl_cf.inference.evidence import check_particles, joint_values, weigh_events
+from ppl_cf.inference.evidence import Undefined, check_particles, joint_values, weigh_events
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
+from ppl_cf.inference.sampling.prior import StretchedPrior
 from ppl_cf.inference.steps import abduct, predict_all
 from ppl_cf.language.terms import World
-from ppl_cf.model.program import Arrays
+from ppl_cf.model.program import Arrays, ModelFailure
 from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import reach
 
 CELLS_PER_BATCH = 2**24
-_STRETCH, _STRETCHED_SHARE = 3.5, 0.06
+_RARE = 1e-3  # a likelier value is drawn often enough as it is
+_FEW_NOISES = 32  # among more, each would be stretched too seldom to help
 
 
 class Outcomes(NamedTuple):
@@ -54,6 +58,7 @@ class NoiseSpace:
         self.immovable = [name for name in problem.drawn_sites() if name in bearing]
         self.sizes = self._sizes(self.active)
         self.dimension = max(sum(self.sizes), 1)
+        self.runs_far_out = problem.structure.batched  # until the model fails there
 
     def prior(self, draws: int) -> np.ndarray:
         return self.rng.standard_normal((self.cases, draws, self.dimension))
@@ -61,63 +66,99 @@ class NoiseSpace:
     def _sizes(self, keys: list[tuple[str, World]]) -> list[int]:
         return [math.prod(self.problem.noise_shape(name)) // self.problem.parts for name, _ in keys]
 
-    def propose(self, keys: list[tuple[str, World]], draws: int) -> tuple[np.ndarray, np.ndarray]:
-        """Points for some of the noise, and their log ratio of prior to proposal density.
-
-        A rare value of a discrete site can decide a mean. So a few points have one such noise stretched.
-        """
+    def stretched(self, keys: list[tuple[str, World]]) -> StretchedPrior:
+        """The proposal for some of the noise."""
         sizes, sites = self._sizes(keys), [self.problem.sites[name] for name, _ in keys]
-        points = self.rng.standard_normal((self.cases, draws, max(sum(sizes), 1)))
-        rare = np.flatnonzero(np.repeat(list(map(_may_have_rare_values, sites)), sizes))
-        if not len(rare):
-            return points, np.zeros(points.shape[:2])
-        case, draw = np.nonzero(self.rng.random(points.shape[:2]) < _STRETCHED_SHARE)
-        points[case, draw, self.rng.choice(rare, len(case))] *= _STRETCH
-        ratios = np.exp(0.5 * (1 - _STRETCH**-2) * points[..., rare] ** 2).mean(axis=-1) / _STRETCH
-        return points, -np.log(1 - _STRETCHED_SHARE + _STRETCHED_SHARE * ratios)
+        few = sum(sizes) <= _FEW_NOISES
+        has_tail = [
+            _may_have_rare_values(site) or (self.runs_far_out and not site.categories and (few or site.discrete))
+            for site in sites
+        ]
+        return StretchedPrior(max(sum(sizes), 1), np.flatnonzero(np.repeat(has_tail, sizes)))
+
+    def _propose(self, keys: list[tuple[str, World]], draws: int) -> tuple[np.ndarray, np.ndarray]:
+        prior = self.stretched(keys)
+        points = prior.draw(self.cases, draws, self.rng)
+        log_ratio = prior.log_ratio(points)
+        # The ratios average 1. Making them do so exactly keeps their noise out of the evidence's probability.
+        return points, log_ratio - np.log(np.exp(log_ratio).mean(axis=1, keepdims=True))
+
+    def any_in_group(self, by_case: np.ndarray) -> np.ndarray:
+        return by_case.reshape(len(self.groups), -1).any(axis=1)
+
+    def weighed(self, points: np.ndarray, problem: Problem | None = None) -> Particles:
+        """One batch of points, weighed by the evidence, with the rest of the noise at 0."""
+        return self._through(problem or self.problem, self._particles(points, {}), self.spans_worlds)
 
     def likelihood(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log likelihood, and the distance from the hard evidence, by case and draw."""
         parts = []
-        for particles in self._batches(points, complete=False, weighted=False):
+        for batch in self._batches(points.shape[1]):
+            particles = self.weighed(points[:, batch])
             weights = np.stack(np.broadcast_arrays(particles.log_weight, particles.violation), axis=-1)
             parts.append(weights.reshape(len(self.groups), -1, self.problem.parts, 2))
         log_likelihood, violation = np.concatenate(parts, axis=1).transpose(3, 0, 2, 1).reshape(2, self.cases, -1)
         usable = np.isfinite(log_likelihood)
         return np.where(usable, log_likelihood, 0.0), np.where(usable, violation, violation + 1)
 
-    def outcomes(self, points: np.ndarray, weighted: bool = True) -> Outcomes:
-        """Take each point through abduction, action and prediction. Unless `weighted`, the rest is from the prior."""
-        problem, parts = self.problem, []
-        for particles in self._batches(points, complete=True, weighted=weighted):
+    def prior_outcomes(self, draws: int) -> Outcomes:
+        return self._short_of_failing(lambda: self._outcomes(*self._propose(self.active, draws), is_exploring=False))
+
+    def outcomes(self, points: np.ndarray, log_ratio: np.ndarray | None = None, is_exploring: bool = False) -> Outcomes:
+        """Take each point through abduction, action and prediction.
+
+        `log_ratio` is that of the prior's density to that of the points' proposal. Without it, no draw is weighted.
+        Points that `is_exploring` were aimed at the edges of what is possible, so a broken density only rules them out.
+        """
+        return self._short_of_failing(lambda: self._outcomes(points, log_ratio, is_exploring))
+
+    def _short_of_failing(self, work: Callable[[], Outcomes]) -> Outcomes:
+        """A model need not be defined where its prior has next to no mass. If it is not, stay nearer."""
+        if self.runs_far_out:
+            with suppress(ModelFailure, Undefined, QueryError):
+                outcomes = work()
+                values, is_possible = outcomes.values, (outcomes.log_weight > -np.inf).any(axis=2)
+                if np.isfinite(values).all() or np.isfinite(values[is_possible]).all():
+                    return outcomes
+            self.runs_far_out = False
+        return work()
+
+    def _outcomes(self, points: np.ndarray, log_ratio: np.ndarray | None, is_exploring: bool) -> Outcomes:
+        problem, draws, parts = self.problem, points.shape[1], []
+        for batch in self._batches(draws):
+            count = len(range(draws)[batch])
+            if log_ratio is None:
+                rest, ratio = self.rng.standard_normal((self.cases, count, sum(self._sizes(self.passive)))), 0.0
+            else:
+                rest, ratio = self._propose(self.passive, count)
+                ratio = self.by_group(ratio + log_ratio[:, batch])
+            particles = self._particles(points[:, batch], self._by_site(self.passive, rest))
+            particles = self._through(problem, particles, every_world=True)
+            if is_exploring:
+                particles = particles.weighed(violation=~(np.asarray(particles.log_weight) < np.inf) * 1.0)
             check_particles(problem, particles)
-            arrays = {None: particles.evaluate(problem.question.target), "": particles.final_log_weight} | joint_values(
-                problem, particles
+            arrays = [particles.evaluate(problem.question.target), particles.final_log_weight]
+            joint = joint_values(problem, particles)
+            values, log_weight, *others = (
+                array.reshape(len(self.groups), count, *array.shape[1:]) for array in (*arrays, *joint.values())
             )
-            parts.append({key: array.reshape(len(self.groups), -1, *array.shape[1:]) for key, array in arrays.items()})
-        whole = {key: np.concatenate([part[key] for part in parts], axis=1) for key in parts[0]}
-        return Outcomes(whole.pop(None), whole.pop(""), whole)  # type: ignore[arg-type]
+            parts.append((values, log_weight + ratio, *others))
+        values, log_weight, *others = (np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True))
+        return Outcomes(values, log_weight, dict(zip(joint, others, strict=True)))
 
-    def _batches(self, points: np.ndarray, complete: bool, weighted: bool) -> Iterator[Particles]:
-        problem = self.problem
-        step = max(CELLS_PER_BATCH // (problem.cells * len(self.groups)), 1)
-        for start in range(0, points.shape[1], step):
-            particles = abduct(problem, self._particles(points[:, start : start + step], complete, weighted))
-            if complete or self.spans_worlds:
-                particles = predict_all(problem, particles)
-            yield weigh_events(problem, particles)
+    def _batches(self, draws: int) -> list[slice]:
+        step = max(CELLS_PER_BATCH // (self.problem.cells * len(self.groups)), 1)
+        return [slice(start, start + step) for start in range(0, draws, step)]
 
-    def _particles(self, points: np.ndarray, complete: bool, weighted: bool) -> Particles:
-        draws = points.shape[1]
-        noise, log_weight = self._by_site(self.active, points), np.zeros((self.cases, draws))
-        if weighted:
-            rest, log_weight = self.propose(self.passive, draws)
-            noise |= self._by_site(self.passive, rest)
-        elif complete:
-            size = sum(self._sizes(self.passive))
-            noise |= self._by_site(self.passive, self.rng.standard_normal((self.cases, draws, size)))
-        by_unit = self.by_group(log_weight).reshape(-1, self.problem.parts)
-        return Particles(np.repeat(self.groups, draws), noise, log_weight=by_unit)
+    @staticmethod
+    def _through(problem: Problem, particles: Particles, every_world: bool) -> Particles:
+        particles = abduct(problem, particles)
+        return weigh_events(problem, predict_all(problem, particles) if every_world else particles)
+
+    def _particles(self, points: np.ndarray, rest: Arrays) -> Particles:
+        group = np.repeat(self.groups, points.shape[1])
+        noise = self._by_site(self.active, points) | rest
+        return Particles(group, noise, log_weight=np.zeros((len(group), self.problem.parts)))
 
     def _by_site(self, keys: list[tuple[str, World]], points: np.ndarray) -> Arrays:
         problem = self.problem
@@ -130,8 +171,12 @@ class NoiseSpace:
         return by_case.reshape(len(self.groups), self.problem.parts, -1).swapaxes(1, 2)
 
 
+def log_prior(points: np.ndarray) -> np.ndarray:
+    return -0.5 * (np.einsum("...d,...d->...", points, points) + points.shape[-1] * math.log(2 * math.pi))
+
+
 def _may_have_rare_values(site: Site) -> bool:
-    return bool(site.categories) and (site.probs is None or site.probs.min(where=site.probs > 0, initial=1) < 1e-3)
+    return bool(site.categories) and (site.probs is None or site.probs.min(where=site.probs > 0, initial=1) < _RARE)
 
 
 def with_error(estimate: Estimate, mcse: np.ndarray, ess: np.ndarray, problem: Problem) -> Estimate:

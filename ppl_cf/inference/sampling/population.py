@@ -5,7 +5,8 @@ many of them at a time.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import numpy as np
@@ -15,8 +16,10 @@ from ppl_cf.errors import ModelError, listing
 from ppl_cf.inference.sampling.curvature import derivatives, has_affordable_curvature
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.normal_fit import NormalFit
+from ppl_cf.inference.sampling.scouting.survey import Survey, scout
 
 ISLANDS = 4  # chains are resampled only within their island, so that islands can be compared
+_ACCEPTANCE = 0.25  # about the best for a random walk
 _MAX_STAGES = 200
 _MAX_SITE_MOVES = 500_000  # some minutes
 
@@ -24,26 +27,31 @@ _MAX_SITE_MOVES = 500_000  # some minutes
 class Population:
     """Chains for each case, whose target is the posterior once `anneal` has run.
 
-    On the way there the target is looser: hard evidence may be missed by up to `slack`, the rest counts with the
-    power `heat`, and the prior may be `width` times wider than it is.
+    On the way there the target is looser: hard evidence may be missed by up to `tolerance`, the rest is raised to the
+    `inverse_temperature`, and the prior may be `width` times wider than it is.
     """
 
-    def __init__(self, space: NoiseSpace, chains: int, bar: tqdm, width: float = 1.0) -> None:
+    def __init__(self, space: NoiseSpace, chains: int, bar: tqdm, survey: Survey | None, width: float) -> None:
         self.space, self.rng, self.width, self.bar = space, space.rng, width, bar
+        self.survey = survey
         self.points = width * space.prior(chains)
         self.log_likelihood, self.violation = self._evaluate(self.points)
-        self.heat, self.slack = np.zeros((space.cases, 1)), self.violation.max(axis=1, keepdims=True)
-        self.log_steps = np.zeros((5, space.cases, 1, 1))
+        self.inverse_temperature, self.tolerance = np.zeros((space.cases, 1)), self.violation.max(axis=1, keepdims=True)
+        self.log_steps: dict[Callable, np.ndarray] = defaultdict(lambda: np.zeros((space.cases, 1, 1)))  # by kernel
         # In many dimensions the chains are too few to show the posterior's shape, but its curvature does.
         self.is_wide = 24 <= space.dimension <= math.sqrt(64 * chains) and has_affordable_curvature(space)
         self.moves_left = _MAX_SITE_MOVES // len(space.problem.sites)
-        self.turns = cycle((4, 0, 4, 1, 4, 2, 4, 3) if self.is_wide else (0, 1, 0, 2, 3))
+        # Steps about a normal do most of the work, so they take every other turn.
+        usual = self._about_the_curvature if self.is_wide else self._about_the_fit
+        others = [self._from_the_prior, self._along_a_difference, self._in_a_pair]
+        others += [self._about_the_fit] * self.is_wide + [self._from_the_survey] * bool(survey)
+        self.turns = cycle(kernel for other in others for kernel in (usual, other))
         self.fit()
 
     @property
     def arrived(self) -> np.ndarray:
         """By case: whether the target is now the posterior."""
-        return ((self.slack == 0) & (self.heat == 1))[:, 0]
+        return ((self.tolerance == 0) & (self.inverse_temperature == 1))[:, 0]
 
     def _evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         log_likelihood, violation = self.space.likelihood(points)
@@ -51,33 +59,35 @@ class Population:
 
     def anneal(self) -> None:
         """Tighten the target in stages that each keep a fair share of the chains."""
-        stalls = np.zeros_like(self.slack)
+        stalls = np.zeros_like(self.tolerance)
         for _ in range(_MAX_STAGES):
             if (self.arrived | (stalls[:, 0] >= 6)).all() or self.moves_left <= 0:
                 return
-            slack = np.quantile(self.violation, 0.25, axis=1, keepdims=True, method="lower")
-            closer = np.where(self.violation < self.slack, self.violation, -1).max(axis=1, keepdims=True)
-            slack = np.where((slack >= self.slack) & (closer >= 0), closer, slack)
-            stalls = np.where((slack > 0.999 * self.slack) & (self.slack - slack < 0.5), stalls + 1, 0) * (slack > 0)
-            self.slack = slack
-            self._resample(self._raise_heat())
+            tolerance = np.quantile(self.violation, 0.25, axis=1, keepdims=True, method="lower")
+            closer = np.where(self.violation < self.tolerance, self.violation, -1).max(axis=1, keepdims=True)
+            tolerance = np.where((tolerance >= self.tolerance) & (closer >= 0), closer, tolerance)
+            stalls = np.where(
+                (tolerance > 0.999 * self.tolerance) & (self.tolerance - tolerance < 0.5), stalls + 1, 0
+            ) * (tolerance > 0)
+            self.tolerance = tolerance
+            self._resample(self._cool())
             self.fit()
             for _ in range(4 + min(self.space.dimension // 4, 12)):
                 self.move(adapt=True)
 
-    def _raise_heat(self) -> np.ndarray:
+    def _cool(self) -> np.ndarray:
         """Take the largest step that keeps half of the effective sample. Returns the weights that it gives."""
-        inside = self.violation <= self.slack
+        inside = self.violation <= self.tolerance
         centred = np.where(inside, self.log_likelihood, -np.inf)
         centred = centred - centred.max(axis=1, keepdims=True)
-        step = 1 - self.heat
+        step = 1 - self.inverse_temperature
         for _ in range(120):
             weights = np.exp(np.where(inside, step * np.where(inside, centred, 0), -np.inf))
             too_far = weights.sum(axis=1) ** 2 < 0.5 * inside.sum(axis=1) * (weights**2).sum(axis=1)
             if not too_far.any():
                 break
             step = np.where(too_far[:, None], 0.7 * step, step)
-        self.heat = np.where(step == 1 - self.heat, 1.0, self.heat + step)
+        self.inverse_temperature = np.where(step == 1 - self.inverse_temperature, 1.0, self.inverse_temperature + step)
         return weights
 
     def _resample(self, weights: np.ndarray) -> None:
@@ -105,7 +115,7 @@ class Population:
         self.normal = NormalFit(np.concatenate([self.others, *(self._halves(old)[:, ::-1] for old in earlier)], axis=2))
         if self.is_wide:
             _, hessian = derivatives(self.space, self.points.mean(axis=1, keepdims=True), step=0.01)
-            precision = np.eye(self.space.dimension) - self.heat[..., None] * hessian
+            precision = np.eye(self.space.dimension) - self.inverse_temperature[..., None] * hessian
             self.curved = self.normal.with_precision(precision[:, None])
 
     def _halves(self, points: np.ndarray) -> np.ndarray:
@@ -113,25 +123,19 @@ class Population:
 
     def move(self, adapt: bool = False) -> None:
         """One Metropolis-Hastings step for every chain. The kinds of proposal take turns."""
-        kind, self.moves_left = next(self.turns), self.moves_left - 1
-        steps = np.exp(self.log_steps[kind] + 0.6 * self.rng.standard_normal((*self.violation.shape, 1)))
-        proposals = (
-            self._about_the_fit,
-            self._from_the_prior,
-            self._along_a_difference,
-            self._in_a_pair,
-            self._about_the_curvature,
-        )
-        proposal, log_correction = proposals[kind](steps)
+        kernel, self.moves_left = next(self.turns), self.moves_left - 1
+        steps = np.exp(self.log_steps[kernel] + 0.6 * self.rng.standard_normal((*self.violation.shape, 1)))
+        proposal, log_correction = kernel(steps)
         log_likelihood, violation = self._evaluate(proposal)
         log_prior_ratio = 0.5 * (_squared(self.points) - _squared(proposal)) / self.width**2
-        log_ratio = self.heat * (log_likelihood - self.log_likelihood) + log_prior_ratio + log_correction
-        accept = (violation <= self.slack) & (-self.rng.standard_exponential(violation.shape) < log_ratio)
+        log_ratio = self.inverse_temperature * (log_likelihood - self.log_likelihood) + log_prior_ratio + log_correction
+        accept = (violation <= self.tolerance) & (-self.rng.standard_exponential(violation.shape) < log_ratio)
         self.points = np.where(accept[..., None], proposal, self.points)
         self.log_likelihood = np.where(accept, log_likelihood, self.log_likelihood)
         self.violation = np.where(accept, violation, self.violation)
         if adapt:
-            self.log_steps[kind] = (self.log_steps[kind] + 2 * (accept.mean(axis=1)[:, None, None] - 0.25)).clip(-9, 1)
+            surplus = accept.mean(axis=1)[:, None, None] - _ACCEPTANCE
+            self.log_steps[kernel] = (self.log_steps[kernel] + 2 * surplus).clip(-9, 1)
         self.bar.update(0)  # nobody knows how many moves there will be, but the clock runs
 
     def _about_the_fit(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -153,6 +157,13 @@ class Population:
         redrawn = (lots < 0.5 * steps) | (lots == lots.min(axis=-1, keepdims=True))
         proposal = np.where(redrawn, self.width * self.rng.standard_normal(lots.shape), self.points)
         return proposal, 0.5 * (_squared(proposal) - _squared(self.points)) / self.width**2
+
+    def _from_the_survey(self, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A jump to where scouts have been, which tempering alone may never lead to."""
+        assert self.survey
+        proposal = self.survey.draw(self.points.shape[1])
+        log_ratios = self.survey.log_ratio(proposal) - self.survey.log_ratio(self.points)
+        return proposal, log_ratios + 0.5 * (_squared(proposal) - _squared(self.points))
 
     def _in_a_pair(self, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Swap two noises, or mirror both. Evidence on a count or a parity allows that, and no single change."""
@@ -186,8 +197,9 @@ def obstacle_to_chains(space: NoiseSpace) -> ModelError | None:
 
 def posterior_population(space: NoiseSpace, chains: int, bar: tqdm) -> Population:
     """Anneal. Evidence that gives no hint of where it lies is looked for again, from a wider start."""
+    survey = scout(space)
     for width in (1.0, 3.0):
-        population = Population(space, chains, bar, width)
+        population = Population(space, chains, bar, survey, width)
         population.anneal()
         if population.arrived.all() or population.moves_left <= 0:
             break

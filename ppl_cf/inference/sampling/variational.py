@@ -15,9 +15,9 @@ from ppl_cf.errors import Error
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.sampling.budget import Budget
 from ppl_cf.inference.sampling.guide import PREFIX, Guide
-from ppl_cf.inference.sampling.importance import weigh_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.population import obstacle_to_chains, posterior_population
+from ppl_cf.inference.sampling.weighing import cross_checked, weigh
 from ppl_cf.inference.task import Plan, Task
 from ppl_cf.progress import expect
 
@@ -85,5 +85,6 @@ def svi(space: NoiseSpace, draws: int, least_ess: float, bar: tqdm) -> Estimate:
             del store[name]
 
     points, log_prior = guide.to_noise(torch.cat(pieces))
-    estimate = weigh_proposals("svi", space, points, log_prior - log_q, least_ess)
+    estimate = weigh("svi", space, space.outcomes(points, log_prior - log_q), least_ess).estimate
+    estimate = cross_checked(estimate, space, population.survey, population.log_likelihood.max(axis=1))
     return replace(estimate, details={"elbo": np.array(elbo)})

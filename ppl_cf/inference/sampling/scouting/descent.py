@@ -1,0 +1,102 @@
+"""Find where observations fit, and where mechanisms switch, by Gauss-Newton steps from draws of the prior.
+
+Each scout minimises its squared distance from its start plus the squares of the residuals that it aims at. In a
+linear-Gaussian model that is nearly a draw from the posterior ("randomise then optimise"), so scouts spread out along a
+ridge instead of gathering at its peak.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_cf.inference.sampling.noise_space import NoiseSpace
+from ppl_cf.inference.sampling.scouting.sight import Sight, look
+
+_STEP = 1e-2  # for slopes: wide enough for float32, and for values far from 0
+_MOST_ROUNDS = 30
+_LONGEST_MOVE = 4.0  # in standard deviations of the prior
+_BESIDE_GUARD = 1e-6  # how far to one side of a switch a scout settles
+
+
+class Finds(NamedTuple):
+    """Where the scouts stopped, by case and scout."""
+
+    points: np.ndarray
+    log_likelihood: np.ndarray
+    axes: np.ndarray  # orthonormal rows: the directions in which the likelihood is narrowest come first
+    log_width: np.ndarray  # of a normal likelihood with the same slopes, as a share of the prior's volume
+
+
+def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
+    sight, slopes = _with_slopes(space, starts)
+    weights, chosen, side = _aims(sight, slopes, space.rng)
+
+    def aimed(sight: Sight, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The misfits that each scout aims at, and their slopes. Its guard is one more, with a tiny scale."""
+        count = sight.residuals.shape[-1]
+        guard = np.take_along_axis(sight.guards, chosen[..., None], axis=-1)
+        normal = np.take_along_axis(slopes[..., count:, :], chosen[..., None, None], axis=-2)
+        length = np.linalg.norm(normal, axis=-1)
+        stiffness = np.abs(side) / np.where(length > 0, length * _BESIDE_GUARD, np.inf)
+        misfits = np.concatenate([weights * sight.residuals, stiffness * guard - side * (length > 0)], axis=-1)
+        return misfits, np.concatenate([weights[..., None] * slopes[..., :count, :], stiffness[..., None] * normal], -2)
+
+    def cost_of(points: np.ndarray, misfits: np.ndarray) -> np.ndarray:
+        return ((points - starts) ** 2).sum(-1) + (misfits**2).sum(-1)
+
+    points, log_likelihood, share = starts.copy(), sight.log_likelihood, np.ones(side.shape)
+    misfits, jacobian = aimed(sight, slopes)
+    for _ in range(_MOST_ROUNDS):
+        move = _best_point(points, starts, misfits, jacobian) - points
+        gain = cost_of(points, misfits) - cost_of(points + move, misfits + (jacobian @ move[..., None])[..., 0])
+        if not ((gain > 0.5) & (share[..., 0] > 1e-3)).any():
+            break
+        trial = points + share * move / np.maximum(np.linalg.norm(move, axis=-1, keepdims=True) / _LONGEST_MOVE, 1)
+        sight, slopes = _with_slopes(space, trial)
+        new_misfits, new_jacobian = aimed(sight, slopes)
+        better = cost_of(trial, new_misfits) < cost_of(points, misfits)
+        share = np.where(better[..., None], np.minimum(2 * share, 1), share / 4)
+        points[better], log_likelihood[better] = trial[better], sight.log_likelihood[better]
+        misfits[better], jacobian[better] = new_misfits[better], new_jacobian[better]
+
+    # Among directions that no misfit tells apart, tiny unequal weights keep those of the noises themselves.
+    ties = np.broadcast_to(np.diag(np.linspace(1e-3, 2e-3, space.dimension)), (*points.shape, space.dimension))
+    axes = np.linalg.svd(np.concatenate([jacobian, ties], axis=-2), full_matrices=False)[2]
+    narrowness = np.linalg.svd(jacobian, compute_uv=False)
+    return Finds(points, log_likelihood, axes, -0.5 * np.log1p(narrowness**2).sum(-1))
+
+
+def _best_point(points: np.ndarray, starts: np.ndarray, misfits: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+    """The minimum if the misfits were linear. By singular values, since the normal equations would lose the prior."""
+    left, values, right = np.linalg.svd(jacobian, full_matrices=False)
+    at_start = misfits + (jacobian @ (starts - points)[..., None])[..., 0]
+    return starts - (((at_start[..., None, :] @ left) * (values / (1 + values**2))[..., None, :]) @ right)[..., 0, :]
+
+
+def _with_slopes(space: NoiseSpace, points: np.ndarray) -> tuple[Sight, np.ndarray]:
+    """The sight at each point, and the slopes of its residuals and guards, with the noise along the last axis."""
+    cases, count, size = points.shape
+    nudges = _STEP * np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
+    sight = look(space, (points[:, :, None] + nudges).reshape(cases, -1, size))
+    sight = Sight(*(part.reshape(cases, count, len(nudges), *part.shape[2:]) for part in sight))
+    values = np.concatenate([sight.residuals, sight.guards], axis=-1).clip(-1e100, 1e100).swapaxes(-1, -2)
+    ahead, behind = values[..., 1 : size + 1] - values[..., :1], values[..., :1] - values[..., size + 1 :]
+    # A jump on one side is no slope, so where the sides differ much, the gentler one counts.
+    gentler = np.where(np.abs(ahead) < np.abs(behind), ahead, behind) * (ahead * behind >= 0)
+    slopes = np.where(np.abs(ahead - behind) < 0.5 * np.abs(ahead + behind), (ahead + behind) / 2, gentler) / _STEP
+    return Sight(*(part[:, :, 0].clip(-1e100, 1e100) if part.ndim > 3 else part[:, :, 0] for part in sight)), slopes
+
+
+def _aims(sight: Sight, slopes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each scout: which residuals it aims at, which guard, and on which side of it (0 for no guard)."""
+    cases, count, residuals = sight.residuals.shape
+    turn = np.arange(count) % 4
+    # An observation with heavy tails may be an outlier, so some scouts leave some observations out.
+    kept = rng.random((cases, count, residuals)) < np.where(turn == 1, rng.random((cases, count)), 1)[..., None]
+    moves = slopes[..., residuals:, :].any(axis=-1)
+    lots = rng.random(moves.shape) * moves
+    # One that misses the hard evidence mostly heads for it.
+    is_outside = moves[..., -1] & (sight.guards[..., -1] > 0) & (turn != 3)
+    chosen = np.where(is_outside, moves.shape[-1] - 1, lots.argmax(axis=-1))
+    side = np.where(is_outside, -1.0, rng.choice([-1.0, 1.0], (cases, count)) * moves.any(axis=-1) * (turn >= 2))
+    return kept.astype(float), chosen, side[..., None]

@@ -1,0 +1,94 @@
+"""From draws of a proposal to an estimate, with the diagnostics of its weights."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_cf.inference.convergence import pareto_k
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
+from ppl_cf.inference.sampling.noise_space import NoiseSpace, Outcomes, with_error
+from ppl_cf.inference.sampling.scouting.survey import MISSED, Survey
+
+_HEAVY_TAIL = 0.7  # the Pareto shape past which importance weights are unreliable
+_DISAGREEMENT = 5.0  # standard errors
+_LEAST_ESS_TO_OBJECT = 100
+
+
+class Weighed(NamedTuple):
+    estimate: Estimate
+    log_evidence: np.ndarray  # by case
+
+
+def weigh(method: str, space: NoiseSpace, outcomes: Outcomes, least_ess: float) -> Weighed:
+    """The self-normalised estimate."""
+    values, log_weight, joint = outcomes
+    peak = np.nan_to_num(log_weight.max(axis=1, keepdims=True), neginf=0.0)
+    weights = np.exp(log_weight - peak)
+    estimate = Estimate.weighted(method, values, weights)
+
+    draws = weights.shape[1]
+    ess = weights.sum(axis=1) ** 2 / np.maximum((weights**2).sum(axis=1), 1)
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        log_evidence = np.log(weights.mean(axis=1)) + peak[:, 0]
+        mcse = np.sqrt(((estimate.weights * (estimate.values - estimate.mean[:, None])) ** 2).sum(axis=1))
+    worst, least = ess.argmin(axis=1), ess.min(axis=1)
+    # Fitting a tail is slow, and says nothing new where the weights are nearly even.
+    is_uneven = least < draws / 10
+    fit = is_uneven | (len(least) <= 64)
+    shapes = np.array([pareto_k(weights[group, :, part]) if fit[group] else np.nan for group, part in enumerate(worst)])
+
+    failures = {}
+    for group in np.flatnonzero((least < least_ess) | ((shapes > _HEAVY_TAIL) & is_uneven)).tolist():
+        if least[group] == 0:
+            failures[group] = NO_DRAW_FITS
+        elif least[group] < least_ess:
+            failures[group] = (
+                f"{draws:,} draws give an effective sample size of {least[group]:.0f}, below {least_ess:.0f}"
+            )
+        else:
+            failures[group] = f"the weights have a heavy tail (Pareto k is {shapes[group]:.2f}, above {_HEAVY_TAIL})"
+    per_group = {
+        "ess": least,
+        "pareto_k": shapes,
+        "num_samples": np.full(len(least), draws),
+        "log_evidence": log_evidence.sum(axis=1),
+    }
+    estimate = with_error(estimate, mcse, ess[:, 0] if values.ndim == 2 else ess, space.problem)
+    return Weighed(replace(estimate, per_group=per_group, failures=failures, joint=joint), log_evidence.ravel())
+
+
+def weigh_survey(survey: Survey, draws: int, least_ess: float) -> tuple[Estimate, np.ndarray]:
+    """The estimate from the scouts' proposal, and by case and find, those that it still misses."""
+    space, points = survey.space, survey.draw(draws)
+    outcomes = space.outcomes(points, survey.log_ratio(points), is_exploring=True)
+    estimate, log_evidence = weigh("importance", space, outcomes, least_ess)
+    missed = survey.misses(survey.log_ratio(survey.finds.points), log_evidence, draws)
+    return failing(estimate, space.any_in_group(missed), MISSED), missed
+
+
+def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, best_fit: np.ndarray) -> Estimate:
+    """Refuse where importance sampling, which has other blind spots, disagrees, or scouts fit far better.
+
+    `best_fit` is the highest log likelihood that the sampler has met, by case.
+    """
+    draws = max(estimate.values.shape[1], 4096) if space.problem.structure.batched else 256
+    if survey:
+        second, missed = weigh_survey(survey, draws, _LEAST_ESS_TO_OBJECT)
+        is_better = survey.finds.log_likelihood > best_fit[:, None] + 10 + space.dimension / 2
+        estimate = failing(estimate, space.any_in_group(missed & is_better), MISSED)
+    elif not space.active:
+        second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate
+    else:
+        return estimate
+    error = np.hypot(estimate.mcse, second.mcse) + 1e-13 * np.abs(second.mean)
+    # Among many numbers, one will be far out by chance.
+    differs = np.abs(estimate.mean - second.mean) > (_DISAGREEMENT + 0.2 * np.log(error.size)) * error
+    differs = differs.reshape(len(differs), -1).any(axis=1)
+    differs[list(second.failures)] = False
+    return failing(estimate, differs, "a second estimate, by importance sampling, disagrees with it")
+
+
+def failing(estimate: Estimate, groups: np.ndarray, why: str) -> Estimate:
+    """With one more reason to distrust the groups of a mask."""
+    return replace(estimate, failures=dict.fromkeys(np.flatnonzero(groups).tolist(), why) | estimate.failures)
