@@ -39,3 +39,9 @@ def pareto_k(values: np.ndarray) -> float:
     if size < 5 or (np.diff(excess) > 1e-9 * largest[-1]).sum() < size / 2 or excess[size // 4] <= 0:
         return -np.inf
     return float(stats.fit_generalized_pareto(torch.tensor(excess / excess[-1]))[0])
+
+
+def has_power_tail(distances: np.ndarray) -> bool:
+    """Whether draws lie ever further out, as in a power law, and not just in a second mode far from the first."""
+    levels = np.quantile(distances, [0.95, 0.99, 0.998])
+    return bool((levels[1:] > 2 * levels[:-1]).all())

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.solving.inversion import GRID, Equation, draw_beforehand, probe, spread
+from ppl_cf.inference.solving.probing import run_at
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 
@@ -81,8 +82,18 @@ def try_candidates(
             # A few points can show that a smooth function is a line, but not that a curve never turns.
             trial.is_line &= looks_closely or equation.noise not in paths[equation.site].kinked
             trial.is_monotone &= looks_closely or equation.noise not in paths[equation.site].turned
+            is_unproved = (trial.is_line or trial.is_monotone) and equation.noise in paths[equation.site].turned
+            if is_unproved and _moves_a_guard(problem, tried, equation, z, drawn):
+                trial.is_line = trial.is_monotone = False
             trials[equation.site].append(trial)
     return trials
+
+
+def _moves_a_guard(problem: Problem, particles: Particles, equation: Equation, z: np.ndarray, drawn: Arrays) -> bool:
+    """Whether the noise reaches an operation that could switch or peak between the points that were tried."""
+    run = run_at(replace(problem, is_watched=True), particles, {equation.noise: z[[0, -2]]}, drawn)
+    ends = (guard.reshape(2, -1) for guard in run.guard.values())
+    return any(not np.array_equal(*pair, equal_nan=True) for pair in ends)
 
 
 def _judge(

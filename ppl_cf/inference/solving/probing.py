@@ -23,3 +23,9 @@ def run_at(problem: Problem, particles: Particles, points: dict[str, np.ndarray]
 def computed(run: Run, name: str, shape: tuple[int, ...]) -> np.ndarray:
     """What an observed site's mechanism gave, by point, unit and element. NaN if no run reached it."""
     return run.computed[name].reshape(shape) if name in run.computed else np.full(shape, np.nan)
+
+
+def of_each_element(guards: Arrays, shape: tuple[int, ...]) -> np.ndarray:
+    """Those guards that lead with a site's axes, by point, particle and element, and listed along a last axis."""
+    own = [guard.reshape(*shape, -1) for guard in guards.values() if guard.shape[1 : len(shape) - 1] == shape[2:]]
+    return np.concatenate([np.empty((*shape, 0)), *own], axis=-1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ppl_cf.errors import Error
-from ppl_cf.inference.convergence import pareto_k
+from ppl_cf.inference.convergence import has_power_tail, pareto_k
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.methods import EXACT
 from ppl_cf.inference.task import Request
@@ -48,7 +48,7 @@ def why_no_mean(session: Session, question: Question, request: Request, result: 
             values, weights = (array[0] for array in _by_row(found, draws))
     pooled = suspects[: math.ceil(_AMPLE_DRAWS / len(values))]
     deviations = np.concatenate([_deviations(values[:, at], weights[:, at]) for at in pooled])
-    if len(deviations) < _FEWEST_DRAWS or (shape := pareto_k(deviations)) < _HEAVIEST:
+    if len(deviations) < _FEWEST_DRAWS or (shape := pareto_k(deviations)) < _HEAVIEST or not has_power_tail(deviations):
         return None
     return (
         f"{question.target_text} has so heavy a tail (Pareto k is {shape:.2f}) that draws cannot give its mean. Use "

@@ -1,7 +1,8 @@
 """Distributions that copy the posterior's shape around some points.
 
-Around each point the posterior is sliced along orthogonal axes, at distances that double from a billionth of the prior's
-spread. The product of the slices is a *patch*. It has any width, edge or tail that they have, and an exact density.
+Around each point the posterior is sliced along orthogonal axes, at distances that double from a billionth of the
+prior's spread. The product of the slices is a *patch*. It has any width, edge or tail that they have, and an
+exact density.
 """
 
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ class Patches:
     centres: np.ndarray
     axes: np.ndarray
     log_heights: np.ndarray  # the density in each cell between the edges, by axis
-    log_mass: np.ndarray  # of the posterior there, if it were the product of its slices
+    log_mass: np.ndarray  # of the posterior there, by the slices' widths and their highest point
 
     @classmethod
     def around(cls, space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> "Patches":
@@ -36,7 +37,8 @@ class Patches:
         slices = np.where(is_usable[..., None, None], slices, 0.0)
         cells = np.logaddexp(slices[..., 1:], slices[..., :-1]) - np.log(2)
         areas = np.logaddexp.reduce(cells + np.log(np.diff(EDGES)), axis=-1)
-        log_mass = areas.sum(axis=-1) - (space.dimension - 1) * np.where(is_usable, at_centre, 0.0)
+        peaks = slices.max(axis=-1)
+        log_mass = peaks.max(axis=-1) + (areas - peaks).sum(axis=-1)
         return cls(centres, axes, cells - areas[..., None], np.where(is_usable, log_mass, -np.inf))
 
     def take(self, picks: np.ndarray) -> "Patches":

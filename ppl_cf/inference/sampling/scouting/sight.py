@@ -35,8 +35,8 @@ def look(space: NoiseSpace, points: np.ndarray) -> Sight:
         for each in (particles.log_weight, particles.violation)
     )
     headroom = np.nan_to_num(by_case(run.headroom.values()), nan=0.0, posinf=np.inf).sum(axis=-1)
-    if any(problem.sites[name].kind == "factor" for name in problem.scored) or problem.solving.is_piecewise:
-        headroom = headroom + np.inf  # they show no residual
+    if any(problem.sites[name].kind == "factor" for name in problem.scored):
+        headroom = headroom + np.inf  # it shows no residual
     usable = np.isfinite(log_weight)
     guards = np.concatenate([by_case(run.guard.values()), violation[..., None]], axis=-1)
     return Sight(

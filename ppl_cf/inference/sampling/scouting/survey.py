@@ -47,7 +47,8 @@ def scout(space: NoiseSpace) -> "Survey | None":
 
 
 def _can_scout(space: NoiseSpace) -> bool:
-    most = _MOST_DIMENSIONS if space.problem.structure.batched else 8
+    problem = space.problem
+    most = _MOST_DIMENSIONS if problem.structure.batched else 0 if problem.solving.is_piecewise else 8
     return bool(space.active) and not space.immovable and space.dimension <= most
 
 
