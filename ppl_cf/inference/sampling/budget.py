@@ -16,7 +16,7 @@ from ppl_cf.inference.task import Plan, Request, Task
 from ppl_cf.progress import expect
 
 ENOUGH_ESS = 400  # the error of a mean is then a twentieth of the spread
-MAX_POINTS = 2**29
+MAX_POINTS = 2**26  # half a gigabyte, of which weighing makes several copies
 _POINTS_PER_CHUNK = 2**23
 _MANY_CASES = 64  # past this, rows are seldom read one by one, so each gets fewer draws
 
@@ -43,14 +43,23 @@ class Budget:
         if self.request.num_samples:
             return self.request.num_samples
         if self.whole.cases > _MANY_CASES**2 and not self.whole.active:
-            return 512  # each of them counts in full
-        return 1_000 if not self.problem.structure.batched else 16_384 if self.whole.cases <= _MANY_CASES else 2_048
+            return 512 // self._pooled  # each of them counts in full
+        if not self.problem.structure.batched:
+            return 1_000
+        return 16_384 if self.whole.cases <= _MANY_CASES else 2_048 // self._pooled
+
+    @property
+    def _pooled(self) -> int:
+        """A row's answer pools its posterior draws, so in a table each needs fewer. Weighing too few would bias it."""
+        if self.problem.question.rows == 1 or self.request.num_samples or not self.problem.structure.batched:
+            return 1
+        return min(self.problem.draw_count, 4 if self.whole.active else 32) if self.whole.cases > _MANY_CASES else 1
 
     @property
     def least_ess(self) -> float:
         """Whoever names both the method and the number of draws is shown a rougher answer."""
         count = self.request.num_samples
-        return ENOUGH_ESS if self.request.method == "auto" or count is None else min(50, count / 10)
+        return ENOUGH_ESS / self._pooled if self.request.method == "auto" or count is None else min(50, count / 10)
 
     @property
     def width(self) -> int:

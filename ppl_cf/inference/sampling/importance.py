@@ -9,11 +9,12 @@ from ppl_cf.inference.estimate import Estimate, merge, spread_and_error
 from ppl_cf.inference.sampling.budget import MAX_POINTS, Budget
 from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
-from ppl_cf.inference.sampling.scouting.survey import may_hide_mass, scout
+from ppl_cf.inference.sampling.scouting.descent import Finds
+from ppl_cf.inference.sampling.scouting.survey import is_missed, mass_of, may_hide_mass, scout
 from ppl_cf.inference.sampling.weighing import weigh, weigh_survey
 from ppl_cf.inference.task import Plan, Task
 
-_REFINING_CELLS = 2**28  # a few seconds
+_REFINING_CELLS = 2**27  # a second or two
 
 
 def plan(task: Task) -> Plan:
@@ -43,9 +44,7 @@ def _until_enough(budget: Budget, groups: np.ndarray, draws: int, bar: tqdm) -> 
     is_last_resort = request.method == "importance" or bool(budget.whole.immovable)
     if request.num_samples and request.method == "importance":
         return estimate
-    most = min(
-        draws * (64 if is_last_resort and budget.problem.structure.batched else 8), MAX_POINTS // 8 // budget.width
-    )
+    most = min(draws * (64 if is_last_resort and budget.problem.structure.batched else 8), MAX_POINTS // budget.width)
     while estimate.failures and draws < most:
         failed = np.array(list(estimate.failures))
         share = (estimate.per_group["ess"] / estimate.per_group["num_samples"])[failed]
@@ -70,10 +69,16 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
     in_doubt = space.any_in_group(may_hide_mass(space, log_evidence, draws))
     # Whoever names this method is shown how draws of the prior fail.
     doubted = np.flatnonzero(in_doubt | has_failed if is_auto else in_doubt & ~has_failed)
-    survey = scout(NoiseSpace(space.problem, space.groups[doubted], space.rng)) if len(doubted) else None
+    log_evidence = log_evidence.reshape(len(has_failed), -1)[doubted].ravel()
+
+    def is_enough(finds: Finds) -> bool:
+        missed = is_missed(mass_of(finds), finds.log_likelihood, log_evidence, draws)
+        return not (finds.has_met_switch or missed.any() or has_failed[doubted].any())
+
+    survey = scout(NoiseSpace(space.problem, space.groups[doubted], space.rng), is_enough) if len(doubted) else None
     if not survey:
         return estimate
-    missed = survey.misses(np.zeros(1), log_evidence.reshape(len(has_failed), -1)[doubted].ravel(), draws)
+    missed = survey.missed(log_evidence, draws, by_prior=True)
     is_lacking = survey.space.any_in_group(missed)
     if not (is_lacking | has_failed[doubted]).any():
         return estimate

@@ -1,6 +1,7 @@
 """A problem as the samplers see it: standard normal noise, and a likelihood over it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,11 +14,10 @@ from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.evidence import Undefined, check_particles, joint_values, weigh_events
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.sampling.prior import StretchedPrior
+from ppl_cf.inference.sampling.prior import ANYWHERE, Cells, StretchedPrior
 from ppl_cf.inference.steps import abduct, predict_all
 from ppl_cf.language.terms import World
 from ppl_cf.model.program import Arrays, ModelFailure
-from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import reach
 
 CELLS_PER_BATCH = 2**24
@@ -66,15 +66,29 @@ class NoiseSpace:
     def _sizes(self, keys: list[tuple[str, World]]) -> list[int]:
         return [math.prod(self.problem.noise_shape(name)) // self.problem.parts for name, _ in keys]
 
+    def cells_of(self, keys: list[tuple[str, World]]) -> list[Cells | None]:
+        """For each dimension of some noise, the stretches that pick a discrete value. None if it is continuous."""
+        found: list[Cells | None] = []
+        for (name, _), size in zip(keys, self._sizes(keys), strict=True):
+            site = self.problem.sites[name]
+            rows = None if site.probs is None else np.unique(site.probs.reshape(-1, site.categories), axis=0)
+            found += [
+                Cells(rows[0]) if rows is not None and len(rows) == 1 else ANYWHERE if site.discrete else None
+            ] * size
+        return found
+
     def stretched(self, keys: list[tuple[str, World]]) -> StretchedPrior:
         """The proposal for some of the noise."""
-        sizes, sites = self._sizes(keys), [self.problem.sites[name] for name, _ in keys]
-        few = sum(sizes) <= _FEW_NOISES
-        has_tail = [
-            _may_have_rare_values(site) or (self.runs_far_out and not site.categories and (few or site.discrete))
-            for site in sites
-        ]
-        return StretchedPrior(max(sum(sizes), 1), np.flatnonzero(np.repeat(has_tail, sizes)))
+        dimensions, stretched = self.cells_of(keys), defaultdict(list)
+        is_listed = np.repeat([bool(self.problem.sites[name].categories) for name, _ in keys], self._sizes(keys))
+        for axis, cells in enumerate(dimensions):
+            if is_listed[axis] and cells:
+                is_rare = cells.probs is None or cells.probs[cells.probs > 0].min() < _RARE
+            else:
+                is_rare = self.runs_far_out and (cells is not None or len(dimensions) <= _FEW_NOISES)
+            if is_rare:
+                stretched[cells or ANYWHERE].append(axis)
+        return StretchedPrior(max(len(dimensions), 1), stretched)
 
     def _propose(self, keys: list[tuple[str, World]], draws: int) -> tuple[np.ndarray, np.ndarray]:
         prior = self.stretched(keys)
@@ -173,10 +187,6 @@ class NoiseSpace:
 
 def log_prior(points: np.ndarray) -> np.ndarray:
     return -0.5 * (np.einsum("...d,...d->...", points, points) + points.shape[-1] * math.log(2 * math.pi))
-
-
-def _may_have_rare_values(site: Site) -> bool:
-    return bool(site.categories) and (site.probs is None or site.probs.min(where=site.probs > 0, initial=1) < _RARE)
 
 
 def with_error(estimate: Estimate, mcse: np.ndarray, ess: np.ndarray, problem: Problem) -> Estimate:

@@ -63,7 +63,7 @@ def weigh_survey(survey: Survey, draws: int, least_ess: float) -> tuple[Estimate
     space, points = survey.space, survey.draw(draws)
     outcomes = space.outcomes(points, survey.log_ratio(points), is_exploring=True)
     estimate, log_evidence = weigh("importance", space, outcomes, least_ess)
-    missed = survey.misses(survey.log_ratio(survey.finds.points), log_evidence, draws)
+    missed = survey.missed(log_evidence, draws)
     return failing(estimate, space.any_in_group(missed), MISSED), missed
 
 
@@ -75,7 +75,7 @@ def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, 
     draws = max(estimate.values.shape[1], 4096) if space.problem.structure.batched else 256
     if survey:
         second, missed = weigh_survey(survey, draws, _LEAST_ESS_TO_OBJECT)
-        is_better = survey.finds.log_likelihood > best_fit[:, None] + 10 + space.dimension / 2
+        is_better = survey.log_likelihood > best_fit[:, None] + 10 + space.dimension / 2
         estimate = failing(estimate, space.any_in_group(missed & is_better), MISSED)
     elif not space.active:
         second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate

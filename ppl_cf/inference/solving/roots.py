@@ -95,7 +95,6 @@ def _grid(count: int, shape: tuple[int, ...]) -> np.ndarray:
 def _grid_cut_at_guards(
     curve: Callable[[np.ndarray], Curve], shape: tuple[int, ...], count: int, beside: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted points, padded with NaN, with one on each side of every guard's zero; and the gaps there."""
     points = _grid(count, shape)
     seen = curve(points)
     turns = np.nanmax(np.abs(np.diff(seen.phases[len(_TAILS) : -len(_TAILS)], axis=0)), initial=0)
@@ -104,8 +103,19 @@ def _grid_cut_at_guards(
             raise TooManyRoots
         points = _grid(int(2 * turns * count), shape)
         seen = curve(points)
+    return cut_at_guards(curve, points, seen, beside)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def cut_at_guards(
+    curve: Callable[[np.ndarray], Curve], points: np.ndarray, seen: Curve, beside: float, least_change: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted points, padded with NaN, with one on each side of every guard's zero; and the function there.
+
+    `seen` is the curve at the first points. A guard that changes by less than `least_change` in a cell is let be.
+    """
     for _ in range(_NESTING):
-        cuts = _guard_zeros(curve, points, seen.guards, beside)
+        cuts = _guard_zeros(curve, points, seen.guards, beside, least_change)
         if np.isnan(cuts).all():
             break
         points = np.sort(np.concatenate([points, cuts - beside, cuts + beside]), axis=0)
@@ -118,11 +128,12 @@ def _grid_cut_at_guards(
 
 
 def _guard_zeros(
-    curve: Callable[[np.ndarray], Curve], points: np.ndarray, guards: np.ndarray, beside: float
+    curve: Callable[[np.ndarray], Curve], points: np.ndarray, guards: np.ndarray, beside: float, least_change: float
 ) -> np.ndarray:
     """One zero in each cell where a guard changes sign, unless the cell is a cut already."""
     guards = np.moveaxis(guards, -1, 1)
     changes = crossings(guards) & (np.diff(points, axis=0) > 4 * beside)[:, None]
+    changes &= np.abs(np.diff(guards, axis=0)) >= least_change
     if not changes.any():
         return np.full((1, *points.shape[1:]), np.nan)
     numbers = np.arange(guards.shape[1]).reshape(-1, *(1,) * (points.ndim - 1))

@@ -14,6 +14,7 @@ from ppl_cf.inference.sampling.scouting.sight import Sight, look
 
 _STEP = 1e-2  # for slopes: wide enough for float32, and for values far from 0
 _MOST_ROUNDS = 30
+_STEEP = 10.0  # a gentler guard bends the model over so wide a stretch that the prior's draws see it
 _LONGEST_MOVE = 4.0  # in standard deviations of the prior
 _BESIDE_GUARD = 1e-6  # how far to one side of a switch a scout settles
 
@@ -25,6 +26,7 @@ class Finds(NamedTuple):
     log_likelihood: np.ndarray
     axes: np.ndarray  # orthonormal rows: the directions in which the likelihood is narrowest come first
     log_width: np.ndarray  # of a normal likelihood with the same slopes, as a share of the prior's volume
+    has_met_switch: bool  # whether any guard was steep, so that there may be more than slopes can show
 
 
 def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
@@ -57,13 +59,15 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
         better = cost_of(trial, new_misfits) < cost_of(points, misfits)
         share = np.where(better[..., None], np.minimum(2 * share, 1), share / 4)
         points[better], log_likelihood[better] = trial[better], sight.log_likelihood[better]
+        # Past the edge of the hard evidence its distance is flat, and the edge's direction is still wanted.
+        new_jacobian[..., -1, :] += jacobian[..., -1, :] * ~new_jacobian[..., -1, :].any(axis=-1, keepdims=True)
         misfits[better], jacobian[better] = new_misfits[better], new_jacobian[better]
 
     # Among directions that no misfit tells apart, tiny unequal weights keep those of the noises themselves.
     ties = np.broadcast_to(np.diag(np.linspace(1e-3, 2e-3, space.dimension)), (*points.shape, space.dimension))
     axes = np.linalg.svd(np.concatenate([jacobian, ties], axis=-2), full_matrices=False)[2]
     narrowness = np.linalg.svd(jacobian, compute_uv=False)
-    return Finds(points, log_likelihood, axes, -0.5 * np.log1p(narrowness**2).sum(-1))
+    return Finds(points, log_likelihood, axes, -0.5 * np.log1p(narrowness**2).sum(-1), bool(side.any()))
 
 
 def _best_point(points: np.ndarray, starts: np.ndarray, misfits: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
@@ -79,12 +83,12 @@ def _with_slopes(space: NoiseSpace, points: np.ndarray) -> tuple[Sight, np.ndarr
     nudges = _STEP * np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
     sight = look(space, (points[:, :, None] + nudges).reshape(cases, -1, size))
     sight = Sight(*(part.reshape(cases, count, len(nudges), *part.shape[2:]) for part in sight))
-    values = np.concatenate([sight.residuals, sight.guards], axis=-1).clip(-1e100, 1e100).swapaxes(-1, -2)
+    values = np.concatenate([sight.residuals, sight.guards], axis=-1).clip(-1e120, 1e120).swapaxes(-1, -2)
     ahead, behind = values[..., 1 : size + 1] - values[..., :1], values[..., :1] - values[..., size + 1 :]
     # A jump on one side is no slope, so where the sides differ much, the gentler one counts.
     gentler = np.where(np.abs(ahead) < np.abs(behind), ahead, behind) * (ahead * behind >= 0)
     slopes = np.where(np.abs(ahead - behind) < 0.5 * np.abs(ahead + behind), (ahead + behind) / 2, gentler) / _STEP
-    return Sight(*(part[:, :, 0].clip(-1e100, 1e100) if part.ndim > 3 else part[:, :, 0] for part in sight)), slopes
+    return Sight(*(part[:, :, 0].clip(-1e120, 1e120) if part.ndim > 3 else part[:, :, 0] for part in sight)), slopes
 
 
 def _aims(sight: Sight, slopes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -93,7 +97,8 @@ def _aims(sight: Sight, slopes: np.ndarray, rng: np.random.Generator) -> tuple[n
     turn = np.arange(count) % 4
     # An observation with heavy tails may be an outlier, so some scouts leave some observations out.
     kept = rng.random((cases, count, residuals)) < np.where(turn == 1, rng.random((cases, count)), 1)[..., None]
-    moves = slopes[..., residuals:, :].any(axis=-1)
+    moves = (np.abs(slopes[..., residuals:, :]) > _STEEP).any(axis=-1)
+    moves[..., -1] = slopes[..., -1, :].any(axis=-1)
     lots = rng.random(moves.shape) * moves
     # One that misses the hard evidence mostly heads for it.
     is_outside = moves[..., -1] & (sight.guards[..., -1] > 0) & (turn != 3)

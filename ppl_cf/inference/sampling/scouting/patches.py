@@ -1,19 +1,26 @@
 """Distributions that copy the posterior's shape around some points.
 
-Around each point the posterior is sliced along orthogonal axes, at distances that double from a billionth of the
-prior's spread. The product of the slices is a *patch*. It has any width, edge or tail that they have, and an
-exact density.
+Through each point the posterior is sliced along orthogonal axes. Each slice is cut wherever a residual or a guard is 0,
+and then wherever it is still too coarse. The product of the slices is a *patch*: it has every mode, edge and tail that
+they have, and an exact density.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, log_prior
+from ppl_cf.inference.sampling.scouting.sight import look
+from ppl_cf.inference.solving.roots import Curve, cut_at_guards
 
-_FINEST, _WIDEST = -30, 3  # powers of two
-_SIDE = 2.0 ** np.arange(_FINEST, _WIDEST + 1)
-EDGES = np.concatenate([-_SIDE[::-1], [0], _SIDE])
+RUNS_PER_SLICE = 500  # roughly
+_REACH = 8.0  # of a slice, each way
+_FIRST_GRID = np.linspace(-_REACH, _REACH, 33)
+_BESIDE = 1e-8
+_COARSE = 0.02  # a cell is split while this share of the slice's area is in doubt there
+_CELLS_PER_ROUND, _MOST_ROUNDS = 8, 24
+_SPLITS = np.array([0.1, 0.5, 0.9])  # a narrow peak lies at an end of its cell
 
 
 @dataclass(frozen=True)
@@ -22,52 +29,95 @@ class Patches:
 
     centres: np.ndarray
     axes: np.ndarray
-    log_heights: np.ndarray  # the density in each cell between the edges, by axis
-    log_mass: np.ndarray  # of the posterior there, by the slices' widths and their highest point
+    edges: np.ndarray  # of the cells along each axis, as distances from the centre
+    log_shares: np.ndarray  # of each cell
+    peaks: np.ndarray  # the best point found
+    log_likelihood: np.ndarray  # there
+    log_mass: np.ndarray  # of the posterior, by that point's density and the slices' widths
 
     @classmethod
+    @np.errstate(divide="ignore", invalid="ignore")
     def around(cls, space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> "Patches":
-        points = (centres[:, :, None, None] + EDGES[:, None] * axes[..., None, :]).reshape(
-            space.cases, -1, space.dimension
+        edges, heights = (np.moveaxis(each, 0, -1) for each in _slices(space, centres, axes))
+        is_empty = ~np.isfinite(heights).any(axis=-1, keepdims=True)
+        heights = np.where(is_empty, -0.5 * edges**2, heights)
+        cells = np.logaddexp(heights[..., 1:], heights[..., :-1]) + np.log(np.diff(edges) / 2)
+        areas = np.logaddexp.reduce(cells, axis=-1)
+
+        # The slices' own peaks together are best where the axes do not interact, and one of them alone elsewhere.
+        moves = np.take_along_axis(edges, heights.argmax(axis=-1)[..., None], axis=-1) * axes
+        tries = centres[:, :, None] + np.concatenate([moves, moves.sum(axis=2, keepdims=True)], axis=2)
+        density = _log_density(space, tries.reshape(space.cases, -1, space.dimension)).reshape(tries.shape[:3])
+        peaks = np.take_along_axis(tries, density.argmax(axis=2)[..., None, None], axis=2)[:, :, 0]
+        log_mass = density.max(axis=2) + (areas - heights.max(axis=-1)).sum(axis=-1)
+        return cls(
+            centres, axes, edges, cells - areas[..., None], peaks, density.max(axis=2) - log_prior(peaks), log_mass
         )
-        log_likelihood, violation = space.likelihood(points)
-        slices = np.where(violation > 0, -np.inf, log_likelihood + log_prior(points)).reshape(*centres.shape, -1)
-        at_centre = slices[:, :, 0, len(_SIDE)]
-        is_usable = np.isfinite(at_centre)
-        slices = np.where(is_usable[..., None, None], slices, 0.0)
-        cells = np.logaddexp(slices[..., 1:], slices[..., :-1]) - np.log(2)
-        areas = np.logaddexp.reduce(cells + np.log(np.diff(EDGES)), axis=-1)
-        peaks = slices.max(axis=-1)
-        log_mass = peaks.max(axis=-1) + (areas - peaks).sum(axis=-1)
-        return cls(centres, axes, cells - areas[..., None], np.where(is_usable, log_mass, -np.inf))
 
     def take(self, picks: np.ndarray) -> "Patches":
         """Some patches of each case."""
-        own = np.arange(len(picks))[:, None], picks
-        return Patches(self.centres[own], self.axes[own], self.log_heights[own], self.log_mass[own])
-
-    @property
-    def log_density_at_centre(self) -> np.ndarray:
-        return self.log_heights[..., len(_SIDE)].sum(axis=-1)
+        return Patches(*(array[np.arange(len(picks))[:, None], picks] for array in vars(self).values()))
 
     def log_density(self, patch: int, points: np.ndarray) -> np.ndarray:
         """Of one patch of each case, at points by case and draw."""
-        offsets = (points - self.centres[:, patch, None]) @ self.axes[:, patch].mT
-        doublings = (np.frexp(offsets)[1] - _FINEST).clip(min=0) * (offsets != 0)
-        cells = np.where(offsets >= 0, len(_SIDE) + doublings, len(_SIDE) - 1 - doublings).clip(0, len(EDGES) - 2)
-        heights = np.take_along_axis(self.log_heights[:, patch].mT, cells, axis=1)
-        return np.where((doublings < len(_SIDE)).all(axis=-1), heights.sum(axis=-1), -np.inf)
+        edges, offsets = self.edges[:, patch], self.axes[:, patch] @ (points - self.centres[:, patch, None]).mT
+        with np.errstate(divide="ignore", invalid="ignore"):
+            heights = np.nan_to_num(self.log_shares[:, patch] - np.log(np.diff(edges)), nan=-np.inf, neginf=-np.inf)
+        heights = np.pad(heights, [(0, 0), (0, 0), (1, 1)], constant_values=-np.inf)
+        return np.take_along_axis(heights, _places(edges, offsets), axis=-1).sum(axis=1)
 
-    def draw(self, patch: int, cases: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A point from one patch for each of some cases."""
-        below = np.exp(self.log_heights[:, patch] + np.log(np.diff(EDGES))).cumsum(axis=-1)
-        # Every slice's distribution function, laid end to end, so that one search serves them all.
-        lines = np.arange(below[..., 0].size).reshape(below.shape[:2])
-        places = (
-            (below / below[..., -1:] + lines[..., None])
-            .ravel()
-            .searchsorted(lines[cases] + rng.random(lines[cases].shape), "right")
+    def draw(self, patch: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Points from one patch of each case."""
+        edges, below = self.edges[:, patch], np.exp(self.log_shares[:, patch]).cumsum(axis=-1)
+        cells = _places(below, below[..., -1:] * rng.random((*below.shape[:2], count)))
+        offsets = rng.uniform(np.take_along_axis(edges, cells, -1), np.take_along_axis(edges, cells + 1, -1))
+        return self.centres[:, patch, None] + offsets.mT @ self.axes[:, patch]
+
+
+def _places(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return torch.searchsorted(
+        *(torch.from_numpy(np.ascontiguousarray(each)) for each in (edges, values)), right=True
+    ).numpy()
+
+
+def _log_density(space: NoiseSpace, points: np.ndarray) -> np.ndarray:
+    log_likelihood, violation = space.likelihood(points)
+    return np.where(violation > 0, -np.inf, log_likelihood + log_prior(points))
+
+
+def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted distances along each axis, and the log density there, by point, case, patch and axis."""
+
+    def placed(distances: np.ndarray) -> np.ndarray:
+        return (centres[:, None, :, None] + distances.swapaxes(0, 1)[..., None] * axes[:, None]).reshape(
+            space.cases, -1, space.dimension
         )
-        cells = places % below.shape[-1]
-        offsets = rng.uniform(EDGES[cells], EDGES[cells + 1])
-        return self.centres[cases, patch] + np.einsum("ni,nij->nj", offsets, self.axes[cases, patch])
+
+    def by_point(array: np.ndarray) -> np.ndarray:
+        return array.reshape(space.cases, -1, *centres.shape[1:], *array.shape[2:]).swapaxes(0, 1)
+
+    def curve(distances: np.ndarray) -> Curve:
+        sight = look(space, points := placed(distances))
+        zeros = np.concatenate([sight.residuals, sight.guards], axis=-1)
+        return Curve(by_point(sight.log_likelihood + log_prior(points)), by_point(zeros), np.zeros(0))
+
+    edges = np.broadcast_to(_FIRST_GRID.reshape(-1, 1, 1, 1), (len(_FIRST_GRID), *centres.shape))
+    edges, heights = cut_at_guards(curve, edges, curve(edges), _BESIDE, least_change=2.0)
+    edges, heights = np.nan_to_num(edges, nan=_REACH), np.where(np.isnan(heights), -np.inf, heights)
+    for _ in range(_MOST_ROUNDS):
+        density, widths = np.nan_to_num(np.exp(heights - heights.max(axis=0))), np.diff(edges, axis=0)
+        doubt = np.abs(np.diff(density, axis=0)) * widths * (widths > 4 * _BESIDE)
+        is_coarse = doubt > _COARSE * ((density[1:] + density[:-1]) * widths).sum(axis=0)
+        if not is_coarse.any():
+            break
+        count = min(is_coarse.sum(axis=0).max(), _CELLS_PER_ROUND)
+        worst = np.argpartition(doubt, -count, axis=0)[-count:]
+        new = np.take_along_axis(edges, worst, 0) + np.multiply.outer(_SPLITS, np.take_along_axis(widths, worst, 0))
+        new = new.reshape(-1, *centres.shape)
+        edges, heights = (
+            np.concatenate([edges, new]),
+            np.concatenate([heights, by_point(_log_density(space, placed(new)))]),
+        )
+        order = edges.argsort(axis=0, kind="stable")
+        edges, heights = np.take_along_axis(edges, order, 0), np.take_along_axis(heights, order, 0)
+    return edges, heights

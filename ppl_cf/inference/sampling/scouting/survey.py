@@ -1,5 +1,6 @@
 """Send out scouts, mix what they find into a proposal, and say whether a proposal reaches all that they found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,15 +9,15 @@ import numpy as np
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, log_prior
 from ppl_cf.inference.sampling.prior import StretchedPrior
 from ppl_cf.inference.sampling.scouting.descent import Finds, descend
-from ppl_cf.inference.sampling.scouting.patches import EDGES, Patches
+from ppl_cf.inference.sampling.scouting.patches import RUNS_PER_SLICE, Patches
 from ppl_cf.inference.sampling.scouting.sight import look
+from ppl_cf.inference.solving.roots import TooManyRoots
 from ppl_cf.model.program import ModelFailure
 
 MISSED = "a search from the evidence's side finds a narrow part of the posterior that the draws do not cover"
-_MOST_DIMENSIONS = 128
-_FEWEST_SCOUTS, _MOST_SCOUTS = 16, 256
-_RUNS, _SLOW_RUNS = 2**16, 2**11  # for the slices of all cases together
-_FAR = 7.0  # a value rarer than this many standard deviations has a chance of 1e-12
+_MOST_DIMENSIONS, _MOST_SLOW_DIMENSIONS = 128, 6
+_FEWEST_SCOUTS, _MOST_SCOUTS = 12, 128
+_RUNS = 2**17  # for the slices of all cases together, unless that leaves too few scouts
 _PRIOR_SHARE = 0.25  # of the proposal, which bounds every weight by that of plain importance sampling
 _SAME_PLACE = 20.0  # a patch adds nothing where the proposal is already within this factor of it
 _MATTERS = 1e-4  # a smaller share of the posterior is lost in the error bar
@@ -24,48 +25,68 @@ _ENTROPY = 0.5 * np.log(2 * np.pi * np.e)  # the log density of a usual standard
 
 
 def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int) -> np.ndarray:
-    """By case: whether a region too small for draws of the prior to visit could fit well enough to count."""
-    if not _can_scout(space):
-        return np.zeros(space.cases, dtype=bool)
-    try:
-        ceiling = look(space, _starts(space, _scouts(space))).ceiling.max(axis=1)
-    except ModelFailure:  # it cannot run far out, which is where scouts go
-        return np.zeros(space.cases, dtype=bool)
-    return ~(ceiling - log_evidence < np.log(draws / 300))
+    """By case: whether a region too small for draws of the prior to visit could fit well enough to move an estimate."""
+    if _can_scout(space):
+        try:
+            ceiling = look(space, _starts(space)).ceiling.max(axis=1)
+            return ~(ceiling - log_evidence < 0.5 * np.log(draws / 4))
+        except ModelFailure:  # it cannot run far out, which is where scouts go
+            pass
+    return np.zeros(space.cases, dtype=bool)
 
 
-def scout(space: NoiseSpace) -> "Survey | None":
-    """None where there is no noise to move, or far too much of it."""
+def scout(space: NoiseSpace, is_enough: Callable[[Finds], bool] = lambda _: False) -> "Survey | None":
+    """None where there is no noise to move, or far too much of it, or the scouts' first report `is_enough`."""
     if not _can_scout(space):
         return None
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            finds = descend(space, _starts(space, _scouts(space)))
-        return Survey(space, finds, Patches.around(space, finds.points, finds.axes))
-    except ModelFailure:
+            finds = descend(space, _starts(space))
+        if is_enough(finds):
+            return None
+        # Slices are dear, so they are cut through the best finds, and through some of the others by chance.
+        count = int(np.clip(_RUNS // (space.cases * space.dimension * RUNS_PER_SLICE), 6, _MOST_SCOUTS))
+        count = count if _is_quick(space) else 3
+        lots = space.rng.random(finds.log_width.shape) + (-mass_of(finds)).argsort(axis=1).argsort(axis=1).clip(
+            max=count // 3
+        )
+        own = np.arange(space.cases)[:, None], lots.argsort(axis=1)[:, :count]
+        return Survey(space, finds, Patches.around(space, finds.points[own], finds.axes[own]))
+    except (ModelFailure, TooManyRoots):
         return None
+
+
+def mass_of(finds: Finds) -> np.ndarray:
+    """The log mass around each find, by its slopes. A bent ridge soon leaves the straight slices through it."""
+    return finds.log_likelihood + finds.log_width + log_prior(finds.points) + finds.points.shape[-1] * _ENTROPY
+
+
+def is_missed(log_mass: np.ndarray, log_weight: np.ndarray, log_evidence: np.ndarray, draws: int) -> np.ndarray:
+    """By case and point: it holds a share of the posterior, and one draw there would weigh enough to upset a mean."""
+    matters = log_mass > log_evidence[:, None] + np.log(_MATTERS)
+    return matters & (log_weight > log_evidence[:, None] + np.log(max(draws, 2000) / 20))
 
 
 def _can_scout(space: NoiseSpace) -> bool:
     problem = space.problem
-    most = _MOST_DIMENSIONS if problem.structure.batched else 0 if problem.solving.is_piecewise else 8
+    most = (
+        _MOST_DIMENSIONS if problem.structure.batched else 0 if problem.solving.is_piecewise else _MOST_SLOW_DIMENSIONS
+    )
     return bool(space.active) and not space.immovable and space.dimension <= most
 
 
-def _scouts(space: NoiseSpace) -> int:
-    problem = space.problem
-    is_quick = problem.structure.batched and not (problem.solving.is_piecewise and space.dimension > 1)
-    count = (_RUNS if is_quick else _SLOW_RUNS) // (space.cases * space.dimension * len(EDGES))
-    return int(np.clip(count, _FEWEST_SCOUTS if is_quick else _FEWEST_SCOUTS // 2, _MOST_SCOUTS))
+def _is_quick(space: NoiseSpace) -> bool:
+    return space.problem.structure.batched and not (space.problem.solving.is_piecewise and space.dimension > 1)
 
 
-def _starts(space: NoiseSpace, count: int) -> np.ndarray:
-    """Draws of the prior. In a third of them one noise is anywhere in its range, so that rare values get a turn."""
+def _starts(space: NoiseSpace) -> np.ndarray:
+    """Half of them are draws of the prior. In the rest, rare values of discrete sites are as likely as any."""
+    count = _RUNS // (16 * space.cases * space.dimension) if _is_quick(space) else 0
+    count = int(np.clip(count, _FEWEST_SCOUTS, _MOST_SCOUTS))
     starts = space.prior(count)
-    discrete = np.flatnonzero(np.repeat([space.problem.sites[name].discrete for name, _ in space.active], space.sizes))
-    far = np.arange(2, count, 3)
-    axes = space.rng.choice(discrete if len(discrete) else space.dimension, len(far))
-    starts[:, far, axes] = space.rng.permutation(np.linspace(-_FAR, _FAR, len(far)))
+    for axis, cells in enumerate(space.cells_of(space.active)):
+        if cells is not None:
+            starts[:, count // 2 :, axis] = cells.draw_evenly((space.cases, count - count // 2), space.rng)
     return starts
 
 
@@ -77,16 +98,18 @@ class Survey:
     finds: Finds
     patches: Patches
 
-    def misses(self, log_ratio: np.ndarray, log_evidence: np.ndarray, draws: int) -> np.ndarray:
-        """By case and find: it holds a share of the posterior, and one draw there would upset an estimate.
+    @cached_property
+    def log_likelihood(self) -> np.ndarray:
+        """At the finds, and then at the patches' peaks."""
+        return np.concatenate([self.finds.log_likelihood, self.patches.log_likelihood], axis=1)
 
-        `log_ratio` is that of the prior's density to the proposal's at the finds.
-        """
-        finds, log_evidence = self.finds, log_evidence[:, None]
-        # A bent ridge soon leaves the straight slices through it, so its slopes tell its mass better.
-        by_slopes = finds.log_likelihood + finds.log_width + log_prior(finds.points) + self.space.dimension * _ENTROPY
-        matters = np.maximum(self.patches.log_mass, by_slopes) > log_evidence + np.log(_MATTERS)
-        return matters & (finds.log_likelihood + log_ratio > log_evidence + np.log(max(draws, 2000) / 20))
+    def missed(self, log_evidence: np.ndarray, draws: int, by_prior: bool = False) -> np.ndarray:
+        """Which of those places draws of this proposal miss, or those of the prior."""
+        points = np.concatenate([self.finds.points, self.patches.peaks], axis=1)
+        log_mass = np.concatenate([mass_of(self.finds), self.patches.log_mass], axis=1)
+        return is_missed(
+            log_mass, self.log_likelihood + (0 if by_prior else self.log_ratio(points)), log_evidence, draws
+        )
 
     @cached_property
     def _prior(self) -> StretchedPrior:
@@ -95,33 +118,30 @@ class Survey:
     @cached_property
     def _mixture(self) -> tuple[Patches, np.ndarray]:
         """The heaviest patches that are not in one place, and the shares of the prior and of each of them."""
-        patches, points = self.patches, self.finds.points
-        covered, picks, is_used = log_prior(points), [], []
-        for _ in range(max(points.shape[1] // 4, 6)):
-            is_new = patches.log_density_at_centre > covered + np.log(_SAME_PLACE)
-            mass = np.where(
-                is_new & (patches.log_mass > patches.log_mass.max(1, keepdims=True) - 25), patches.log_mass, -np.inf
-            )
+        patches, peaks = self.patches, self.patches.peaks
+        densities = np.stack([patches.log_density(patch, peaks) for patch in range(peaks.shape[1])], axis=1)
+        own, covered, picks, masses = np.einsum("cpp->cp", densities), log_prior(peaks), [], []
+        is_heavy = patches.log_mass > patches.log_mass.max(axis=1, keepdims=True) + 2 * np.log(_MATTERS)
+        for _ in range(peaks.shape[1]):
+            mass = np.where(is_heavy & (own > covered + np.log(_SAME_PLACE)), patches.log_mass, -np.inf)
             if picks and not (mass > -np.inf).any():
                 break
             picks.append(mass.argmax(axis=1))
-            is_used.append(mass.max(axis=1) > -np.inf)
-            latest = patches.take(picks[-1][:, None]).log_density(0, points)
-            covered = np.where(is_used[-1][:, None], np.logaddexp(covered, latest), covered)
-        chosen = patches.take(np.stack(picks, axis=1))
+            masses.append(mass.max(axis=1))
+            latest = densities[np.arange(len(mass)), picks[-1]]
+            covered = np.where(masses[-1][:, None] > -np.inf, np.logaddexp(covered, latest), covered)
         # The masses are rough, so their square roots share out the draws.
-        log_mass = np.where(np.stack(is_used, axis=1), chosen.log_mass, -np.inf)
-        shares = np.exp((log_mass - np.nan_to_num(log_mass.max(axis=1, keepdims=True), neginf=0.0)) / 2)
+        shares = np.exp((np.stack(masses, axis=1) - np.nan_to_num(masses[0], neginf=0.0)[:, None]) / 2)
         shares = (1 - _PRIOR_SHARE) * shares / np.maximum(shares.sum(axis=1, keepdims=True), 1)
-        return chosen, np.concatenate([1 - shares.sum(axis=1, keepdims=True), shares], axis=1)
+        return patches.take(np.stack(picks, axis=1)), np.column_stack([1 - shares.sum(axis=1), shares])
 
     def draw(self, count: int) -> np.ndarray:
         (patches, shares), rng = self._mixture, self.space.rng
         points = self._prior.draw(self.space.cases, count, rng)
         parts = (rng.random((len(shares), count, 1)) > shares.cumsum(axis=1)[:, None, :-1]).sum(axis=-1)
         for patch in range(shares.shape[1] - 1):
-            cases, draws = np.nonzero(parts == patch + 1)
-            points[cases, draws] = patches.draw(patch, cases, rng)
+            wanted = (parts == patch + 1).sum(axis=1, keepdims=True)
+            points[parts == patch + 1] = patches.draw(patch, wanted.max(), rng)[np.arange(wanted.max()) < wanted]
         return points
 
     def log_ratio(self, points: np.ndarray) -> np.ndarray:
