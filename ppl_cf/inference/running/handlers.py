@@ -6,6 +6,7 @@ every deterministic site reports what its mechanism gave, so that evidence on it
 """
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,14 +21,15 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.running.policies import as_in_model, decide
 from ppl_cf.inference.running.responses import as_before, setting_of
 from ppl_cf.inference.running.score import add_score
-from ppl_cf.language.terms import Policy, World
 from ppl_cf.inference.running.watching import Watch, note_misfit
+from ppl_cf.language.terms import Policy, World
 from ppl_cf.model.density import position
 from ppl_cf.model.mechanism import Mechanism, mechanism_of
 from ppl_cf.model.program import Tensors, for_every_unit, is_all_finite
 from ppl_cf.model.reader import Site
 from ppl_cf.model.statements import Intercept, Statement
 
+_INSIDE = 5.0  # spare noise further out would round onto the edge of its value's stretch
 _ROUND_TRIP_ULPS = 8  # what undoing and redoing a mechanism may add in rounding
 
 
@@ -87,11 +89,8 @@ class Mechanisms(Intercept):
         self.watch = Watch(self.run, problem.widest_site) if problem.is_watched and not world else None
 
     def _pyro_sample(self, message: Any) -> None:
-        if self.watch:
-            self.watch.paused = True
-        super()._pyro_sample(message)
-        if self.watch:
-            self.watch.paused = False
+        with self.watch.paused() if self.watch else nullcontext():
+            super()._pyro_sample(message)
 
     def finish(self) -> Run:
         add_score(self.run, self.problem, self.log_probs)
@@ -202,7 +201,7 @@ class Mechanisms(Intercept):
                 note_misfit(self.run, mechanism, fixed, self.log_probs[name])
         if name in problem.shared_noise or name in problem.recovers_noise:
             spare = self._noise(name)
-            noise = mechanism.abduct(fixed, spare)
+            noise = mechanism.abduct(fixed, spare.clamp(-_INSIDE, _INSIDE))
             if not is_all_finite(fixed):
                 gaps = fixed.isnan() if spare.dim() >= fixed.dim() else fixed.isnan().any(-1)
                 noise = torch.where(gaps.reshape(gaps.shape + (1,) * (spare.dim() - gaps.dim())), spare, noise)

@@ -5,7 +5,8 @@ A *residual* is 0 where an observation fits best. Both are plain functions of th
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,16 +39,25 @@ _PHASES: dict[str, Callable[..., torch.Tensor]] = {
 
 
 class Watch(TorchFunctionMode):
-    """Records the guards of the model's own operations in a run. `paused` hides those of our handlers."""
+    """Records the guards of the model's own operations in a run."""
 
     def __init__(self, run: Run, widest_site: int) -> None:
         super().__init__()
-        self.run, self.widest, self.paused = run, _WIDEST_GUARD * widest_site, False
+        self.run, self.widest = run, _WIDEST_GUARD * widest_site
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the operations of our own handlers."""
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if not self.paused and args and _is_real(args[0]) and len(self.run.guard) < _MOST_GUARDS:
+        if args and _is_real(args[0]) and len(self.run.guard) < _MOST_GUARDS:
             self._note(getattr(func, "__name__", "").strip("_"), args[0], [*args[1:], *(kwargs or {}).values()])
         return func(*args, **(kwargs or {}))
 

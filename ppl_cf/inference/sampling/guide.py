@@ -31,8 +31,7 @@ class Guide:
 
         smooth = population.points[..., ~self.is_listed]
         self.normal, self.size = NormalFit(smooth), smooth.shape[-1]
-        self.first_means = torch.from_numpy(pull * self.normal.whiten(smooth)[:, starts])
-        self.first_log_scales = torch.full_like(self.first_means, 0.5 * math.log(1.1 - pull**2))
+        self.first_means, self.first_log_scales = _clusters(torch.from_numpy(self.normal.whiten(smooth)), starts)
 
         noise = torch.from_numpy(population.points[..., self.is_listed])
         values = finite.monotone_choice(finite.edges(self.priors)[:, None], noise)
@@ -51,7 +50,9 @@ class Guide:
         return dist.MixtureSameFamily(dist.Categorical(shares), _SideBySide(self._normals(), values))
 
     def _normals(self) -> Any:
-        means = pyro.param(PREFIX + "means", self.first_means)
+        # In units of each component's first spread, so that one step size suits narrow and wide ones.
+        shifts = pyro.param(PREFIX + "shifts", torch.zeros_like(self.first_means))
+        means = self.first_means + self.first_log_scales.exp() * shifts
         scales = pyro.param(PREFIX + "log_scales", self.first_log_scales).exp()
         means = torch.cat([means, torch.zeros_like(means[:, :1])], dim=1)
         scales = torch.cat([scales, torch.full_like(scales[:, :1], 1 + 1.5 / math.sqrt(self.size or 1))], dim=1)
@@ -71,6 +72,16 @@ class Guide:
         points[..., ~self.is_listed] = smooth
         log_normal = np.log(self.normal.scales).sum(-1) - 0.5 * (smooth**2 + math.log(2 * math.pi)).sum(-1)
         return points, log_normal + finite.at(priors, values).log().sum(-1).numpy()
+
+
+def _clusters(points: torch.Tensor, starts: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean and log spread of the points that are nearest to each of some of them, by case and cluster."""
+    members = torch.nn.functional.one_hot(torch.cdist(points, points[:, starts]).argmin(-1), len(starts)).double().mT
+    counts = members.sum(-1, keepdim=True)
+    means = members @ points / counts.clamp(min=1)
+    variances = (members[..., None] * (points[:, None] - means[:, :, None]) ** 2).sum(2) / counts.clamp(min=1)
+    # Clusters cut a mode into pieces, which have to overlap again. A few points show no spread at all.
+    return means, torch.where((counts > 8) & (variances > 0), 1.5 * variances, 1.0).log() / 2
 
 
 def _listed_dimensions(space: NoiseSpace) -> tuple[np.ndarray, torch.Tensor]:

@@ -66,14 +66,16 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
     has_failed = np.isin(np.arange(len(space.groups)), list(estimate.failures))
     if normal and not has_failed.any():
         return estimate
-    in_doubt = space.any_in_group(may_hide_mass(space, log_evidence, draws))
+    in_doubt = space.any_in_group(
+        may_hide_mass(space, log_evidence, draws, estimate.per_group["ess"].repeat(space.problem.parts))
+    )
     # Whoever names this method is shown how draws of the prior fail.
     doubted = np.flatnonzero(in_doubt | has_failed if is_auto else in_doubt & ~has_failed)
     log_evidence = log_evidence.reshape(len(has_failed), -1)[doubted].ravel()
 
     def is_enough(finds: Finds) -> bool:
         missed = is_missed(mass_of(finds), finds.log_likelihood, log_evidence, draws)
-        return not (finds.has_met_switch or missed.any() or has_failed[doubted].any())
+        return not (finds.has_new_branch or missed.any() or has_failed[doubted].any())
 
     survey = scout(NoiseSpace(space.problem, space.groups[doubted], space.rng), is_enough) if len(doubted) else None
     if not survey:

@@ -16,7 +16,8 @@ from ppl_cf.errors import ModelError, listing
 from ppl_cf.inference.sampling.curvature import derivatives, has_affordable_curvature
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.normal_fit import NormalFit
-from ppl_cf.inference.sampling.scouting.survey import Survey, scout
+from ppl_cf.inference.sampling.scouting.survey import Survey, may_hide_mass, scout
+from ppl_cf.inference.sampling.weighing import SECOND_DRAWS
 
 ISLANDS = 4  # chains are resampled only within their island, so that islands can be compared
 _ACCEPTANCE = 0.25  # about the best for a random walk
@@ -197,7 +198,9 @@ def obstacle_to_chains(space: NoiseSpace) -> ModelError | None:
 
 def posterior_population(space: NoiseSpace, chains: int, bar: tqdm) -> Population:
     """Anneal. Evidence that gives no hint of where it lies is looked for again, from a wider start."""
-    survey = scout(space)
+    log_likelihood, violation = space.likelihood(space.prior(chains))
+    log_evidence = np.logaddexp.reduce(np.where(violation > 0, -np.inf, log_likelihood), axis=1) - np.log(chains)
+    survey = scout(space) if may_hide_mass(space, log_evidence, SECOND_DRAWS, SECOND_DRAWS).any() else None
     for width in (1.0, 3.0):
         population = Population(space, chains, bar, survey, width)
         population.anneal()

@@ -10,6 +10,7 @@ from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, Outcomes, with_error
 from ppl_cf.inference.sampling.scouting.survey import MISSED, Survey
 
+SECOND_DRAWS = 4096  # at least, for the estimate that checks another
 _HEAVY_TAIL = 0.7  # the Pareto shape past which importance weights are unreliable
 _DISAGREEMENT = 5.0  # standard errors
 _LEAST_ESS_TO_OBJECT = 100
@@ -72,15 +73,13 @@ def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, 
 
     `best_fit` is the highest log likelihood that the sampler has met, by case.
     """
-    draws = max(estimate.values.shape[1], 4096) if space.problem.structure.batched else 256
+    draws = max(estimate.values.shape[1] * bool(survey), SECOND_DRAWS) if space.problem.structure.batched else 256
     if survey:
         second, missed = weigh_survey(survey, draws, _LEAST_ESS_TO_OBJECT)
         is_better = survey.log_likelihood > best_fit[:, None] + 10 + space.dimension / 2
         estimate = failing(estimate, space.any_in_group(missed & is_better), MISSED)
-    elif not space.active:
-        second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate
     else:
-        return estimate
+        second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate
     error = np.hypot(estimate.mcse, second.mcse) + 1e-13 * np.abs(second.mean)
     # Among many numbers, one will be far out by chance.
     differs = np.abs(estimate.mean - second.mean) > (_DISAGREEMENT + 0.2 * np.log(error.size)) * error

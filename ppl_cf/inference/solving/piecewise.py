@@ -24,6 +24,7 @@ from ppl_cf.model.structure import reach
 _POINTS_PER_BATCH = 2**22
 _USUAL_POINTS = 256  # for one equation
 _CELLS_PER_RUN = 2**23
+_NUDGE = 0.01  # of a noise
 _ROUNDING = 4  # units in the last place
 
 
@@ -96,10 +97,18 @@ class Search:
             self._check_others_are_idle(particles, solved, starts, ~np.isnan(target))
         first, copy_of = self._distinct(particles, solved)
         own = particles.take(first), {name: values[first] for name, values in solved.items()}
+        equations = [start[first] for start in starts], axis[first], target[first]
         try:
-            roots, slopes = self._roots(*own, [start[first] for start in starts], axis[first], target[first])
+            roots, slopes = self._roots(*own, *equations)
         except FlatAtZero as flat:
-            raise FlatAtZero(flat.where[copy_of]) from None
+            # Another noise may have hit the value by rounding. A value with a probability of its own survives a nudge.
+            nudge = _NUDGE * flat.where.reshape(len(first), -1).any(axis=1)
+            moved = {key: (z.T + nudge * (key[0] in self.others)).T for key, z in own[0].noise.items()}
+            nudged = [start + _NUDGE * flat.where for start in equations[0]]
+            try:
+                roots, slopes = self._roots(replace(own[0], noise=moved), own[1], nudged, *equations[1:])
+            except FlatAtZero as still:
+                raise FlatAtZero(still.where[copy_of]) from None
         _check_size(len(roots), target)
         roots, slopes = roots[:, copy_of], slopes[:, copy_of]
         found, roots = ~np.isnan(roots), np.nan_to_num(roots)
@@ -182,7 +191,7 @@ class Search:
         points = [start[None] for start in starts]
         flat = seen & (self._slopes(particles, solved, points)[0] == 0)
         if flat.any():
-            nudged = {key: z + 0.01 * (key[0] in self.others) for key, z in particles.noise.items()}
+            nudged = {key: z + _NUDGE * (key[0] in self.others) for key, z in particles.noise.items()}
             before, after = (
                 self._values(each, solved, points)[0] for each in (particles, replace(particles, noise=nudged))
             )

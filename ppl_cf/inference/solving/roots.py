@@ -16,6 +16,7 @@ _BODY = (-8.013, 8.029)  # not round, so that no threshold lies on the grid
 _TAILS = np.array([12.0, 20.0, 37.0])  # 37 is as far as a normal quantile reaches in float64
 _NESTING = 3  # how many guards deep a band may lie, as in `abs(u - 1) < 0.001`
 _MOST_STEPS = 60
+_STEPS_TO_A_CUT = 10  # enough for a smooth guard. One that jumps does so at the cut of another.
 
 
 class Resolution(NamedTuple):
@@ -141,7 +142,7 @@ def _guard_zeros(
     which, *cells = _cells(changes, *(np.broadcast_to(each, changes.shape) for each in (numbers, *ends)))
     bracket, exists = Bracket(*np.nan_to_num(cells)), ~np.isnan(which)
     which = np.nan_to_num(which).astype(int)[..., None].clip(max=guards.shape[1] - 1)
-    for _ in range(_MOST_STEPS):
+    for _ in range(_STEPS_TO_A_CUT):
         guess = bracket.guess()
         if (np.abs(guess - bracket.new) <= beside / 8).all():
             break

@@ -20,6 +20,7 @@ _SUSPECT_SHARE = 0.03  # of the variance, in one outcome; under such a tail it i
 _WORRYING_HILL, _WORRYING_SHARE = 0.6, 0.3  # a log-normal stays below both, and is spared a second look
 _SUSPECTS, _TAIL = 32, 0.03
 _FEWEST_DRAWS, _AMPLE_DRAWS = 1000, 16_384  # to fit a tail at all, and within about 0.1
+_FEW_VALUES = 8  # have no tail
 _SECOND_LOOK_CELLS = 2**22
 
 
@@ -31,7 +32,7 @@ def why_no_mean(session: Session, question: Question, request: Request, result: 
     values, weights = _by_row(estimate, draws)
     shares = _largest_shares(values, weights)
     row = int(shares.max(axis=1).argmax())
-    if shares[row].max() < _SUSPECT_SHARE:
+    if shares[row].max() < _SUSPECT_SHARE or len(np.unique(values[row])) <= _FEW_VALUES:
         return None
     suspects, values, weights = np.argsort(-shares[row]), values[row], weights[row]
     is_alone = estimate.mean.size == 1 and len(values) >= _FEWEST_DRAWS

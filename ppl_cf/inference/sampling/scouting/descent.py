@@ -26,7 +26,8 @@ class Finds(NamedTuple):
     log_likelihood: np.ndarray
     axes: np.ndarray  # orthonormal rows: the directions in which the likelihood is narrowest come first
     log_width: np.ndarray  # of a normal likelihood with the same slopes, as a share of the prior's volume
-    has_met_switch: bool  # whether any guard was steep, so that there may be more than slopes can show
+    is_beside_guard: np.ndarray  # if so, that is only an upper bound
+    has_new_branch: bool  # whether one reached a side of a switch, or a bump, that its guards show to be rare
 
 
 def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
@@ -48,10 +49,12 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
 
     points, log_likelihood, share = starts.copy(), sight.log_likelihood, np.ones(side.shape)
     misfits, jacobian = aimed(sight, slopes)
+    is_steep = (np.abs(slopes[..., sight.residuals.shape[-1] : -1, :]) > _STEEP).any(axis=(1, 3))[:, None]
+    at_starts, guards = sight.guards[..., :-1] * is_steep, sight.guards[..., :-1] * is_steep
     for _ in range(_MOST_ROUNDS):
         move = _best_point(points, starts, misfits, jacobian) - points
         gain = cost_of(points, misfits) - cost_of(points + move, misfits + (jacobian @ move[..., None])[..., 0])
-        if not ((gain > 0.5) & (share[..., 0] > 1e-3)).any():
+        if not ((gain > 1) & (share[..., 0] > 1e-2)).any():
             break
         trial = points + share * move / np.maximum(np.linalg.norm(move, axis=-1, keepdims=True) / _LONGEST_MOVE, 1)
         sight, slopes = _with_slopes(space, trial)
@@ -59,6 +62,7 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
         better = cost_of(trial, new_misfits) < cost_of(points, misfits)
         share = np.where(better[..., None], np.minimum(2 * share, 1), share / 4)
         points[better], log_likelihood[better] = trial[better], sight.log_likelihood[better]
+        guards[better] = (sight.guards[..., :-1] * is_steep)[better]
         # Past the edge of the hard evidence its distance is flat, and the edge's direction is still wanted.
         new_jacobian[..., -1, :] += jacobian[..., -1, :] * ~new_jacobian[..., -1, :].any(axis=-1, keepdims=True)
         misfits[better], jacobian[better] = new_misfits[better], new_jacobian[better]
@@ -66,8 +70,21 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
     # Among directions that no misfit tells apart, tiny unequal weights keep those of the noises themselves.
     ties = np.broadcast_to(np.diag(np.linspace(1e-3, 2e-3, space.dimension)), (*points.shape, space.dimension))
     axes = np.linalg.svd(np.concatenate([jacobian, ties], axis=-2), full_matrices=False)[2]
-    narrowness = np.linalg.svd(jacobian, compute_uv=False)
-    return Finds(points, log_likelihood, axes, -0.5 * np.log1p(narrowness**2).sum(-1), bool(side.any()))
+    narrowness = np.linalg.svd(jacobian[..., :-1, :], compute_uv=False)
+    return Finds(
+        points,
+        log_likelihood,
+        axes,
+        -0.5 * np.log1p(narrowness**2).sum(-1),
+        side[..., 0] != 0,
+        _is_any_new(at_starts, guards),
+    )
+
+
+def _is_any_new(at_starts: np.ndarray, at_ends: np.ndarray) -> bool:
+    """Whether the guards stand, for some scout, as they did for hardly any start: on which side of 0, and how near."""
+    before, after = (np.digitize(guards, [-3, 0, 3]).astype(np.int8) for guards in (at_starts, at_ends))
+    return bool(((after[:, :, None] == before[:, None]).all(axis=-1).sum(axis=-1) < 3).any())
 
 
 def _best_point(points: np.ndarray, starts: np.ndarray, misfits: np.ndarray, jacobian: np.ndarray) -> np.ndarray:

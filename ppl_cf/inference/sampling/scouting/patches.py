@@ -98,7 +98,7 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
 
     def curve(distances: np.ndarray) -> Curve:
         sight = look(space, points := placed(distances))
-        zeros = np.concatenate([sight.residuals, sight.guards], axis=-1)
+        zeros = np.concatenate([sight.residuals, sight.guards[..., :-1]], axis=-1)
         return Curve(by_point(sight.log_likelihood + log_prior(points)), by_point(zeros), np.zeros(0))
 
     edges = np.broadcast_to(_FIRST_GRID.reshape(-1, 1, 1, 1), (len(_FIRST_GRID), *centres.shape))

@@ -16,20 +16,25 @@ from ppl_cf.model.program import ModelFailure
 
 MISSED = "a search from the evidence's side finds a narrow part of the posterior that the draws do not cover"
 _MOST_DIMENSIONS, _MOST_SLOW_DIMENSIONS = 128, 6
-_FEWEST_SCOUTS, _MOST_SCOUTS = 12, 128
+_FEWEST_SCOUTS, _MOST_SCOUTS = 16, 128
 _RUNS = 2**17  # for the slices of all cases together, unless that leaves too few scouts
+_RUNS_PER_ROUND = 2**10  # of the scouts' descent
 _PRIOR_SHARE = 0.25  # of the proposal, which bounds every weight by that of plain importance sampling
 _SAME_PLACE = 20.0  # a patch adds nothing where the proposal is already within this factor of it
+_USUAL_ESS = 400  # an estimate with less is made again
 _MATTERS = 1e-4  # a smaller share of the posterior is lost in the error bar
 _ENTROPY = 0.5 * np.log(2 * np.pi * np.e)  # the log density of a usual standard normal draw, negated
 
 
-def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int) -> np.ndarray:
-    """By case: whether a region too small for draws of the prior to visit could fit well enough to move an estimate."""
+def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int, ess: np.ndarray | float) -> np.ndarray:
+    """By case: whether a region too small for draws of the prior to visit could fit well enough to move an estimate.
+
+    Such a region holds about 1 / draws of the prior. Its share of the posterior is set against the Monte Carlo error.
+    """
     if _can_scout(space):
         try:
             ceiling = look(space, _starts(space)).ceiling.max(axis=1)
-            return ~(ceiling - log_evidence < 0.5 * np.log(draws / 4))
+            return ~(ceiling - log_evidence - np.log(draws) < np.log(0.5 / np.sqrt(np.maximum(ess, _USUAL_ESS))))
         except ModelFailure:  # it cannot run far out, which is where scouts go
             pass
     return np.zeros(space.cases, dtype=bool)
@@ -81,7 +86,7 @@ def _is_quick(space: NoiseSpace) -> bool:
 
 def _starts(space: NoiseSpace) -> np.ndarray:
     """Half of them are draws of the prior. In the rest, rare values of discrete sites are as likely as any."""
-    count = _RUNS // (16 * space.cases * space.dimension) if _is_quick(space) else 0
+    count = _RUNS_PER_ROUND // (space.cases * (2 * space.dimension + 1)) if _is_quick(space) else 0
     count = int(np.clip(count, _FEWEST_SCOUTS, _MOST_SCOUTS))
     starts = space.prior(count)
     for axis, cells in enumerate(space.cells_of(space.active)):
@@ -106,7 +111,9 @@ class Survey:
     def missed(self, log_evidence: np.ndarray, draws: int, by_prior: bool = False) -> np.ndarray:
         """Which of those places draws of this proposal miss, or those of the prior."""
         points = np.concatenate([self.finds.points, self.patches.peaks], axis=1)
-        log_mass = np.concatenate([mass_of(self.finds), self.patches.log_mass], axis=1)
+        log_mass = np.concatenate(
+            [np.where(self.finds.is_beside_guard, -np.inf, mass_of(self.finds)), self.patches.log_mass], axis=1
+        )
         return is_missed(
             log_mass, self.log_likelihood + (0 if by_prior else self.log_ratio(points)), log_evidence, draws
         )
