@@ -82,7 +82,7 @@ def find_roots(
         steps = np.pad(steps * is_wide, [(1, 1), *[(0, 0)] * (steps.ndim - 1)])
         reach = np.maximum(steps[1:-1], np.maximum(steps[2:], steps[:-2]))
         near = np.fmin(np.abs(gaps[:-1]), np.abs(gaps[1:])) <= reach
-        low, high = _cells((near | crossings(gaps)) & is_wide, points[:-1], points[1:])
+        low, high = _cells((near & is_wide) | crossings(gaps), points[:-1], points[1:])
         points = low + shares * (high - low)
         gaps = np.where(np.isnan(points), np.nan, gap(np.nan_to_num(points).reshape(-1, *shape)).reshape(points.shape))
     return _close_in(gap, tolerance, *_cells(crossings(gaps), points[:-1], points[1:], gaps[:-1], gaps[1:]))
@@ -169,7 +169,7 @@ def _close_in(gap: Callable[[np.ndarray], np.ndarray], tolerance: Tolerance, *en
     bracket, exists = Bracket(*np.nan_to_num(ends)), ~np.isnan(ends[0])
     for _ in range(_MOST_STEPS):
         is_root = np.abs(bracket.new_gap) <= np.maximum(1e-6 * tolerance.gap, tolerance.rounding)
-        if (is_root | (np.abs(bracket.new - bracket.old) < tolerance.noise / 1000)).all():
+        if (is_root | (np.abs(bracket.new - bracket.old) < tolerance.noise / 100)).all():
             break
         guess = bracket.guess()
         bracket.update(guess, np.where(exists, gap(guess), 0.0))

@@ -94,7 +94,9 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
         )
 
     def by_point(array: np.ndarray) -> np.ndarray:
-        return array.reshape(space.cases, -1, *centres.shape[1:], *array.shape[2:]).swapaxes(0, 1)
+        return array.reshape(
+            space.cases, array.shape[1] // centres[0].size, *centres.shape[1:], *array.shape[2:]
+        ).swapaxes(0, 1)
 
     def curve(distances: np.ndarray) -> Curve:
         sight = look(space, points := placed(distances))
