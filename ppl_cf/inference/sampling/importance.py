@@ -14,7 +14,8 @@ from ppl_cf.inference.sampling.scouting.survey import is_missed, mass_of, may_hi
 from ppl_cf.inference.sampling.weighing import weigh, weigh_survey
 from ppl_cf.inference.task import Plan, Task
 
-_REFINING_CELLS = 2**27  # a second or two
+_REFINING_CELLS = 2**27  # a second or two for a written model
+_FEW_ROWS = 8  # in a longer table, that would take too long for each
 
 
 def plan(task: Task) -> Plan:
@@ -25,7 +26,13 @@ def plan(task: Task) -> Plan:
 def _sample(budget: Budget, groups: np.ndarray, bar: tqdm) -> Estimate:
     """With posterior draws, try to make each one's error small beside their spread."""
     problem, estimate = budget.problem, _until_enough(budget, groups, budget.draws, bar)
-    if budget.request.num_samples or problem.draw_count < 2 or estimate.failures or len(groups) < problem.groups:
+    if (
+        budget.request.num_samples
+        or problem.draw_count < 2
+        or estimate.failures
+        or len(groups) < problem.groups
+        or problem.question.rows > _FEW_ROWS
+    ):
         return estimate
     by_draw = (array.reshape(-1, problem.draw_count, *array.shape[1:]) for array in (estimate.mean, estimate.mcse))
     spread, error = spread_and_error(*by_draw)

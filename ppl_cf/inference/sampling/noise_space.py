@@ -98,7 +98,7 @@ class NoiseSpace:
         return points, log_ratio - np.log(np.exp(log_ratio).mean(axis=1, keepdims=True))
 
     def any_in_group(self, by_case: np.ndarray) -> np.ndarray:
-        return by_case.reshape(len(self.groups), -1).any(axis=1)
+        return np.asarray(by_case.reshape(len(self.groups), -1).any(axis=1))
 
     def weighed(self, points: np.ndarray, problem: Problem | None = None) -> Particles:
         """One batch of points, weighed by the evidence, with the rest of the noise at 0."""
@@ -142,10 +142,11 @@ class NoiseSpace:
         for batch in self._batches(draws):
             count = len(range(draws)[batch])
             if log_ratio is None:
-                rest, ratio = self.rng.standard_normal((self.cases, count, sum(self._sizes(self.passive)))), 0.0
+                rest = self.rng.standard_normal((self.cases, count, sum(self._sizes(self.passive))))
+                ratio = np.zeros((self.cases, count))
             else:
                 rest, ratio = self._propose(self.passive, count)
-                ratio = self.by_group(ratio + log_ratio[:, batch])
+                ratio = ratio + log_ratio[:, batch]
             particles = self._particles(points[:, batch], self._by_site(self.passive, rest))
             particles = self._through(problem, particles, every_world=True)
             if is_exploring:
@@ -156,7 +157,7 @@ class NoiseSpace:
             values, log_weight, *others = (
                 array.reshape(len(self.groups), count, *array.shape[1:]) for array in (*arrays, *joint.values())
             )
-            parts.append((values, log_weight + ratio, *others))
+            parts.append((values, log_weight + self.by_group(ratio), *others))
         values, log_weight, *others = (np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True))
         return Outcomes(values, log_weight, dict(zip(joint, others, strict=True)))
 

@@ -93,7 +93,7 @@ def _moves_a_guard(problem: Problem, particles: Particles, equation: Equation, z
     """Whether the noise reaches an operation that could switch or peak between the points that were tried."""
     run = run_at(replace(problem, is_watched=True), particles, {equation.noise: z[[0, -2]]}, drawn)
     ends = (guard.reshape(2, -1) for guard in run.guard.values())
-    return any(not np.array_equal(*pair, equal_nan=True) for pair in ends)
+    return any(not np.array_equal(low, high, equal_nan=True) for low, high in ends)
 
 
 def _judge(

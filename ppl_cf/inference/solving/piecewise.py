@@ -97,16 +97,16 @@ class Search:
             self._check_others_are_idle(particles, solved, starts, ~np.isnan(target))
         first, copy_of = self._distinct(particles, solved)
         own = particles.take(first), {name: values[first] for name, values in solved.items()}
-        equations = [start[first] for start in starts], axis[first], target[first]
+        own_starts = [start[first] for start in starts]
         try:
-            roots, slopes = self._roots(*own, *equations)
+            roots, slopes = self._roots(*own, own_starts, axis[first], target[first])
         except FlatAtZero as flat:
             # Another noise may have hit the value by rounding. A value with a probability of its own survives a nudge.
             nudge = _NUDGE * flat.where.reshape(len(first), -1).any(axis=1)
-            moved = {key: (z.T + nudge * (key[0] in self.others)).T for key, z in own[0].noise.items()}
-            nudged = [start + _NUDGE * flat.where for start in equations[0]]
+            others = {key: (z.T + nudge * (key[0] in self.others)).T for key, z in own[0].noise.items()}
+            nudged = [start + _NUDGE * flat.where for start in own_starts]
             try:
-                roots, slopes = self._roots(replace(own[0], noise=moved), own[1], nudged, *equations[1:])
+                roots, slopes = self._roots(replace(own[0], noise=others), own[1], nudged, axis[first], target[first])
             except FlatAtZero as still:
                 raise FlatAtZero(still.where[copy_of]) from None
         _check_size(len(roots), target)

@@ -127,7 +127,9 @@ class Survey:
         """The heaviest patches that are not in one place, and the shares of the prior and of each of them."""
         patches, peaks = self.patches, self.patches.peaks
         densities = np.stack([patches.log_density(patch, peaks) for patch in range(peaks.shape[1])], axis=1)
-        own, covered, picks, masses = np.einsum("cpp->cp", densities), log_prior(peaks), [], []
+        own, covered = np.einsum("cpp->cp", densities), log_prior(peaks)
+        picks: list[np.ndarray] = []
+        masses: list[np.ndarray] = []
         is_heavy = patches.log_mass > patches.log_mass.max(axis=1, keepdims=True) + 2 * np.log(_MATTERS)
         for _ in range(peaks.shape[1]):
             mass = np.where(is_heavy & (own > covered + np.log(_SAME_PLACE)), patches.log_mass, -np.inf)
