@@ -21,6 +21,7 @@ from torch import nn
 from ppl_cf.effects.estimator import Estimator, check_count, check_weight, fitting
 from ppl_cf.effects.features.discrepancy import discrepancy
 from ppl_cf.effects.features.representation import chunks
+from ppl_cf.effects.tables.doses import refuse_doses
 from ppl_cf.effects.tables.table import read_training
 from ppl_cf.errors import DataError, QueryError, listing
 from ppl_cf.progress import progress
@@ -106,6 +107,7 @@ class _Balancing(Estimator):
         check_weight("gamma", self.gamma)
         check_count("steps", self.steps, least=1)
         schema, units = read_training(X, treatment, outcome, covariates)
+        refuse_doses(schema.arms, type(self).__name__, "Use EffectModel.")
         if len(schema.arms) > 2:
             raise DataError(
                 f"The treatment {schema.treatment!r} has arms {listing(schema.arms.labels)}, and "

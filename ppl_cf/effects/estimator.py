@@ -1,6 +1,6 @@
 """What the treatment-effect estimators share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from threadpoolctl import threadpool_limits
 
+from ppl_cf.data.frames import as_frame, is_table
 from ppl_cf.effects.tables.roles import Design
 from ppl_cf.effects.tables.table import Profiles, Schema, Units
 from ppl_cf.errors import DataError, ModelError, QueryError
@@ -54,6 +55,12 @@ class Estimator:
         if nonempty and not len(profiles.weight):
             raise DataError("The table has no rows to average over.")
         return profiles
+
+    def _frame(self, data: Any, rows: int) -> pd.DataFrame:
+        """The table in which to look up other columns of `data`. It has none if `data` is no table of named columns."""
+        if is_table(data) or (isinstance(data, Mapping) and any(np.ndim(value) for value in data.values())):
+            return as_frame(data)
+        return pd.DataFrame(index=range(rows))
 
     def _units(
         self, data: Any, treatment: Any, outcome: Any, design: Design | None = None

@@ -2,22 +2,30 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
 from ppl_cf.effects import saving
+from ppl_cf.effects.comparison import Comparison
 from ppl_cf.effects.counterfactual import counterfactuals
+from ppl_cf.effects.decisions.methods import DecisionMethods
+from ppl_cf.effects.decisions.ratios import is_ratio, ratio_interval
 from ppl_cf.effects.diagnostics.draws import to_arviz
 from ppl_cf.effects.diagnostics.summary import Digest, Summary
 from ppl_cf.effects.diagnostics.training import Training
-from ppl_cf.effects.estimator import Estimator, check_weight, fitting
+from ppl_cf.effects.doses.fitting import fit_doses
+from ppl_cf.effects.doses.training import DoseTraining
+from ppl_cf.effects.estimator import check_weight, fitting
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.fitting.stages import Settings, fit_posterior
+from ppl_cf.effects.tables.doses import Doses, refuse_doses
 from ppl_cf.effects.tables.fingerprint import Fingerprint
 from ppl_cf.effects.tables.roles import Design
-from ppl_cf.effects.tables.table import read_training
+from ppl_cf.effects.tables.table import Profiles, Schema, Units, read_training
 from ppl_cf.errors import QueryError, check_prob
 from ppl_cf.progress import progress
 
@@ -25,14 +33,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class EffectModel(Estimator):
+class EffectModel(DecisionMethods):
     """A Bayesian model of the outcome in every arm, on a learned representation of the covariates.
 
     It assumes that the covariates hold every common cause of treatment and outcome, and that the treatment
     affects none of them. Effects are on the mean of the outcome, in its own units: for a binary one, in probability.
 
     With more than two arms, or labels that do not say which is the control, pass ``treated=`` and
-    ``control=`` to the methods. Where a method's `X` is None, it uses the training rows.
+    ``control=`` to the methods. A treatment of more than 12 different numbers is a dose, and those two then take
+    doses: one for all rows, or one for each. Where a method's `X` is None, it uses the training rows.
 
     Parameters
     ----------
@@ -63,8 +72,6 @@ class EffectModel(Estimator):
     >>> model.summary().drivers.index[0]
     'age'
     """
-
-    posterior_: Posterior
 
     def __init__(
         self,
@@ -122,11 +129,9 @@ class EffectModel(Estimator):
         >>> cf.EffectModel(seed=0).fit(trial, treatment="drug", outcome="relief")
         EffectModel(balance=0.0, seed=0): drug on relief, fitted to 40 rows
         """
-        check_weight("balance", self.balance)
-        settings = Settings(self.family, self.method, self.balance).checked()
+        self._settings()
         schema, units = read_training(X, treatment, outcome, covariates, Design(weights, cluster, propensity))
-        with fitting(self.seed) as rng, progress(None, "Fitting", self.progress_bar) as bar:
-            posterior = fit_posterior(schema, units, settings, rng, bar)
+        posterior = self._fitted(schema, units)
         self.schema_, self.units_, self.posterior_ = schema, units, posterior
         self._digest: Digest | None = None
         self._fingerprint = Fingerprint.of(units)
@@ -154,7 +159,8 @@ class EffectModel(Estimator):
         >>> model.effect({"age": [30, 50]}).round(1)
         array([3., 5.])
         """
-        return self._means(self._contrast(treated, control), X)
+        comparison = self._compared(X, treated, control)
+        return self._means(comparison, comparison.contrast)
 
     def effect_interval(
         self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
@@ -183,7 +189,8 @@ class EffectModel(Estimator):
         >>> (lower < [3, 5]) & ([3, 5] < upper)
         array([ True,  True])
         """
-        return self._intervals(self._contrast(treated, control), X, prob)
+        comparison = self._compared(X, treated, control)
+        return self._intervals(comparison, comparison.contrast, prob)
 
     def expected(self, X: Any = None, *, treatment: Any) -> np.ndarray:
         """The posterior mean of each row's mean outcome under one treatment.
@@ -193,7 +200,7 @@ class EffectModel(Estimator):
         X : DataFrame or array, optional
             Covariates; by default, the training rows.
         treatment
-            The label of an arm.
+            The label of an arm; or a dose, for all rows or for each.
 
         Returns
         -------
@@ -206,7 +213,7 @@ class EffectModel(Estimator):
         >>> model.expected({"age": [30, 50]}, treatment=1).round(1)
         array([3., 5.])
         """
-        return self._means(self._arm(treatment), X)
+        return self._means(*self._under(X, treatment))
 
     def expected_interval(self, X: Any = None, prob: float = 0.9, *, treatment: Any) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper limits of a credible interval for `expected`. Single outcomes scatter more widely.
@@ -218,15 +225,17 @@ class EffectModel(Estimator):
         >>> np.round(model.expected_interval({"age": [30]}, treatment=1), 1).tolist()
         [[3.0], [3.0]]
         """
-        return self._intervals(self._arm(treatment), X, prob)
+        return self._intervals(*self._under(X, treatment), prob)
 
-    def ate(self, X: Any = None, *, treated: Any = None, control: Any = None) -> float:
+    def ate(self, X: Any = None, *, scale: str = "difference", treated: Any = None, control: Any = None) -> float:
         """The mean effect over the rows. Pass the treated rows for the effect on the treated.
 
         Parameters
         ----------
         X : DataFrame or array, optional
             Covariates; by default, the training rows.
+        scale : {"difference", "ratio"}
+            Of the mean outcomes under the two treatments. For an event or a count, that is a risk or a rate ratio.
         treated, control : optional
             The labels of the arms to compare.
 
@@ -241,14 +250,15 @@ class EffectModel(Estimator):
         >>> round(model.ate(), 1)
         4.0
         """
-        contrast = self._contrast(treated, control)
-        if X is None and self.units_ is None:
-            return float(self._average(contrast, X).mean())
-        x, novelty, weight = self._covariates(X, nonempty=True)
-        return float(np.average(self.posterior_.means(x, novelty, contrast[None])[0], weights=weight))
+        self._schema()
+        if is_ratio(scale) or (X is None and self.units_ is None):
+            return float(self._average(X, treated, control, scale, prob=0.5)[0])
+        comparison = self._compared(X, treated, control, nonempty=True)
+        effects = self.posterior_.means(comparison.x, comparison.novelty, comparison.contrast[None])[0]
+        return float(np.average(effects, weights=comparison.weight))
 
     def ate_interval(
-        self, X: Any = None, prob: float = 0.9, *, treated: Any = None, control: Any = None
+        self, X: Any = None, prob: float = 0.9, *, scale: str = "difference", treated: Any = None, control: Any = None
     ) -> tuple[float, float]:
         """The lower and upper limits of a credible interval for `ate`.
 
@@ -258,8 +268,8 @@ class EffectModel(Estimator):
             Covariates; by default, the training rows.
         prob : float
             The level of the credible interval.
-        treated, control : optional
-            The labels of the arms to compare.
+        scale, treated, control
+            As in `ate`.
 
         Returns
         -------
@@ -275,8 +285,7 @@ class EffectModel(Estimator):
         True
         """
         check_prob(prob)
-        contrast = self._contrast(treated, control)
-        _, lower, upper = self.posterior_.interval(self._average(contrast, X), contrast, prob)
+        _, lower, upper = self._average(X, treated, control, scale, prob)
         return float(lower), float(upper)
 
     def counterfactual(
@@ -305,6 +314,7 @@ class EffectModel(Estimator):
             Other column names, or the values themselves.
         treated, control : optional
             With more than two arms: units in `treated` move to `control`, and all others move to `treated`.
+            For a dose, all move to `treated`.
 
         Returns
         -------
@@ -321,10 +331,15 @@ class EffectModel(Estimator):
         check_prob(prob)
         units, novelty, index = self._units(X, treatment, outcome, Design())
         arms = self.schema_.arms
-        first, second = (
-            (1, 0) if len(arms) == 2 and treated is None and control is None else arms.contrast(treated, control)
-        )
-        other = np.where(units.arm == first, second, first)
+        if units.dose is not None:
+            if treated is None or control is not None:
+                raise QueryError(f"Give the new dose alone, as in counterfactual(table, treated={arms.labels[1]!r}).")
+            new = self._compared(X, treated, treated).x[-1]
+            units, other = replace(units, x=np.vstack([units.x, units.dose, new])), units.arm + 1
+        else:
+            is_plain = len(arms) == 2 and treated is None and control is None
+            first, second = (1, 0) if is_plain else arms.contrast(treated, control)
+            other = np.where(units.arm == first, second, first)
         result = pd.DataFrame(
             counterfactuals(self.posterior_, units, novelty, other, prob).T, index, ["mean", "lower", "upper"]
         )
@@ -354,7 +369,10 @@ class EffectModel(Estimator):
         {('1 vs 0', 'ATE'): 4.0, ('1 vs 0', 'ATT'): 4.0}
         """
         check_prob(prob)
-        contrasts = self._schema().arms.contrasts(treated, control)
+        if isinstance(self._schema().arms, Doses) and (treated is not None or control is not None):
+            fit = self._training(treated, control)
+            return Digest.of(fit).summary(fit.schema, self.posterior_, [(1, 0)], prob)
+        contrasts = self.schema_.arms.contrasts(treated, control)
         return self._digested().summary(self.schema_, self.posterior_, contrasts, prob)
 
     def to_arviz(self, *, treated: Any = None, control: Any = None, max_rows: int | None = None) -> Any:
@@ -383,6 +401,7 @@ class EffectModel(Estimator):
         (1, 512, 40)
         """
         training, arms = self._training(), self.schema_.arms
+        refuse_doses(arms, "to_arviz", "Use expected_interval or effect_interval.")
         contrasts = [arms.contrast(treated, control)] if len(arms) == 2 else arms.contrasts(treated, control)
         return to_arviz(training, contrasts, max_rows)
 
@@ -400,9 +419,9 @@ class EffectModel(Estimator):
 
         Parameters
         ----------
-        kind : {"effects", "elbo", "predictive", "overlap", "balance"}
+        kind : {"effects", "elbo", "predictive", "overlap", "balance", "dose"}
             Effects with intervals; the course of SVI; the posterior predictive check; the propensity in each
-            arm; or how far the arms differ before and after the representation.
+            arm; how far the arms differ in each covariate, before and after weighting; or the response to a dose.
         covariate : str, optional
             Draw the effects against this covariate, and not in sorted order.
         prob : float
@@ -426,7 +445,8 @@ class EffectModel(Estimator):
         from ppl_cf.effects.diagnostics.figures import plot  # matplotlib is slow to import
 
         check_prob(prob)
-        return plot(self._schema(), self.posterior_, self._training, kind, covariate, prob, treated, control, ax)
+        training = partial(self._training, treated, control)
+        return plot(self._schema(), self.posterior_, training, kind, covariate, prob, treated, control, ax)
 
     def save(self, path: str | os.PathLike[str], *, with_rows: bool = False) -> None:
         """Write the fitted model to one file, atomically.
@@ -491,35 +511,55 @@ class EffectModel(Estimator):
         model._digest, model._fingerprint = saved.digest, saved.fingerprint or Fingerprint.of(model._training_units())
         return model
 
-    def _contrast(self, treated: Any, control: Any) -> np.ndarray:
-        pair = self._schema().arms.contrast(treated, control)
-        return self.posterior_.contrasts([pair])[0]
+    def _settings(self) -> Settings:
+        check_weight("balance", self.balance)
+        return Settings(self.family, self.method, self.balance).checked()
 
-    def _arm(self, label: Any) -> np.ndarray:
-        number = self._schema().arms.number(label) if np.ndim(label) == 0 else None
+    def _fitted(self, schema: Schema, units: Units) -> Posterior:
+        fit = fit_posterior if units.dose is None else fit_doses
+        with fitting(self.seed) as rng, progress(None, "Fitting", self.progress_bar) as bar:
+            return fit(schema, units, self._settings(), rng, bar)
+
+    def _under(self, data: Any, treatment: Any) -> tuple[Comparison | Profiles, np.ndarray]:
+        """The rows, and the mixture for one treatment."""
+        arms = self._schema().arms
+        if isinstance(arms, Doses):
+            comparison = self._compared(data, treatment, treatment)
+            return comparison, comparison.pair[0]
+        number = arms.number(treatment) if np.ndim(treatment) == 0 else None
         if number is None:
-            raise QueryError(f"treatment= takes the label of one arm here, such as {self.schema_.arms.labels[1]!r}.")
-        return self.posterior_.each_arm[number]
+            raise QueryError(f"treatment= takes the label of one arm here, such as {arms.labels[1]!r}.")
+        return self._covariates(data), self.posterior_.each_arm[number]
 
-    def _means(self, mixture: np.ndarray, data: Any) -> np.ndarray:
-        x, novelty, _ = self._covariates(data)
-        return self.posterior_.means(x, novelty, mixture[None])[0].clip(*self.posterior_.limits(mixture))
+    def _means(self, rows: Comparison | Profiles, mixture: np.ndarray) -> np.ndarray:
+        return self.posterior_.means(rows.x, rows.novelty, mixture[None])[0].clip(*self.posterior_.limits(mixture))
 
-    def _intervals(self, mixture: np.ndarray, data: Any, prob: float) -> tuple[np.ndarray, np.ndarray]:
+    def _intervals(
+        self, rows: Comparison | Profiles, mixture: np.ndarray, prob: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         check_prob(prob)
-        x, novelty, _ = self._covariates(data)
-        _, lower, upper = self.posterior_.intervals(x, novelty, mixture, prob)
+        _, lower, upper = self.posterior_.intervals(rows.x, rows.novelty, mixture, prob)
         return lower, upper
 
-    def _average(self, mixture: np.ndarray, data: Any) -> np.ndarray:
-        """Draws of the mean over the rows."""
-        if data is None and self.units_ is None:
-            return mixture @ self._digested().averages[:, 0]
-        x, novelty, weight = self._covariates(data, nonempty=True)
-        return self.posterior_.averages(x, novelty, mixture[None], weight[None])[0, 0]
+    def _average(self, data: Any, treated: Any, control: Any, scale: str, prob: float) -> np.ndarray:
+        """The effect on the mean over the rows, and its limits."""
+        arms, posterior, ratio = self._schema().arms, self.posterior_, is_ratio(scale)
+        if data is None and self.units_ is None and not isinstance(arms, Doses):
+            pair = posterior.each_arm[list(arms.contrast(treated, control))]
+            means = pair @ self._digested().averages[:, 0]
+        else:
+            x, novelty, weight, pair, _ = self._compared(data, treated, control, nonempty=True)
+            means = posterior.averages(x, novelty, pair, weight[None])[:, 0]
+        if ratio:
+            return ratio_interval(means, posterior.outcome, prob)
+        return posterior.interval(means[0] - means[1], pair[0] - pair[1], prob)
 
-    def _training(self) -> Training:
-        return Training(self._schema(), self._training_units(), self.posterior_)
+    def _training(self, treated: Any = None, control: Any = None) -> Training:
+        """For a dose, with these two as its arms."""
+        schema, units = self._schema(), self._training_units()
+        if units.dose is None:
+            return Training(schema, units, self.posterior_)
+        return DoseTraining.at(schema, units, self.posterior_, treated, control)
 
     def _digested(self) -> Digest:
         self._digest = self._digest or Digest.of(self._training())

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_cf.effects.diagnostics.summary import Digest
+from ppl_cf.effects.doses.overlap import DoseOverlap
+from ppl_cf.effects.doses.posterior import DosePosterior
+from ppl_cf.effects.doses.shapes import Shapes
 from ppl_cf.effects.features.representation import Additive, Curve, Ensemble, Kernel, Representation, Surface
 from ppl_cf.effects.features.terms import Factor
 from ppl_cf.effects.fitted.noise import CONTEXT, Noise
@@ -15,6 +18,7 @@ from ppl_cf.effects.fitted.overlap import Overlap
 from ppl_cf.effects.fitted.posterior import Correction, History, Posterior
 from ppl_cf.effects.tables.arms import Arms
 from ppl_cf.effects.tables.covariates import Categorical, Covariates, Numeric
+from ppl_cf.effects.tables.doses import Doses
 from ppl_cf.effects.tables.fingerprint import Fingerprint
 from ppl_cf.effects.tables.roles import Design
 from ppl_cf.effects.tables.table import Schema, Units
@@ -77,6 +81,9 @@ FORMAT = FileFormat(
         "Curve": Curve,
         "Design": Design,
         "Digest": Digest,
+        "DoseOverlap": DoseOverlap,
+        "DosePosterior": DosePosterior,
+        "Doses": Doses,
         "Ensemble": Ensemble,
         "Factor": Factor,
         "Fingerprint": Fingerprint,
@@ -90,6 +97,7 @@ FORMAT = FileFormat(
         "Posterior 2": Posterior,
         "Representation": Representation,
         "Schema": Schema,
+        "Shapes": Shapes,
         "Surface": Surface,
         "Units": Units,
         **FAMILIES,
@@ -114,6 +122,8 @@ def read(path: str | os.PathLike[str]) -> Saved:
         saved = Saved(**content)
         # The parts must fit together.
         x = np.zeros((saved.schema.covariates.width, 1)) if saved.units is None else saved.units.x[:, :1]
+        if isinstance(saved.schema.arms, Doses):
+            x = np.vstack([x, 0, 0])
         saved.posterior.distribution(x, np.zeros(1), np.array([len(saved.schema.arms) - 1]))
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FORMAT.damaged(path) from error

@@ -16,6 +16,7 @@ class Scores(NamedTuple):
     """
 
     means: np.ndarray
+    inverse_propensities: np.ndarray
     representers: np.ndarray
     residuals: np.ndarray
 
@@ -27,7 +28,7 @@ class Scores(NamedTuple):
             inverse = overlap.inverse_propensities(overlap.log_odds(units.x))
         else:
             inverse = 1 / units.propensity
-        return cls(means, inverse * (units.arm == np.arange(len(means))[:, None]), units.y - means)
+        return cls(means, inverse, inverse * (units.arm == np.arange(len(means))[:, None]), units.y - means)
 
     @property
     def values(self) -> np.ndarray:
@@ -36,18 +37,30 @@ class Scores(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """A mean with its standard error and the limits of a confidence interval."""
+
     mean: float
     sd: float
     lower: float
     upper: float
 
+    def __float__(self) -> float:
+        return self.mean
+
 
 def mean_score(values: np.ndarray, units: Units, prob: float) -> Estimate:
     """The weighted mean of a value for each row, with a confidence interval from its sandwich variance."""
-    shares = units.weights() / units.weights().sum()
+    shares, degrees = units.weights() / units.weights().sum(), freedom(units)
     mean = float(shares @ values)
-    cluster = np.arange(len(values)) if units.cluster is None else units.cluster
-    freedom = max(1 / (np.bincount(cluster, shares) ** 2).sum() - 1, 1)
-    sd = float(np.sqrt((np.bincount(cluster, shares * (values - mean)) ** 2).sum() * (1 + 1 / freedom)))
-    margin = float(stdtrit(freedom, (1 + prob) / 2)) * sd
+    sd = float(np.sqrt((_by_cluster(shares * (values - mean), units) ** 2).sum() * (1 + 1 / degrees)))
+    margin = float(stdtrit(degrees, (1 + prob) / 2)) * sd
     return Estimate(mean, sd, mean - margin, mean + margin)
+
+
+def freedom(units: Units) -> float:
+    """The degrees of freedom of a mean: one less than the effective number of clusters, or of rows."""
+    return max(units.weights().sum() ** 2 / (_by_cluster(units.weights(), units) ** 2).sum() - 1, 1)
+
+
+def _by_cluster(values: np.ndarray, units: Units) -> np.ndarray:
+    return values if units.cluster is None else np.bincount(units.cluster, values)

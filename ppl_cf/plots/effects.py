@@ -5,9 +5,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from ppl_cf.plots.style import BLUE, GREY, ORANGE, PALETTE, SKY, axes, plain
+from ppl_cf.plots.style import BLUE, GREY, ORANGE, SKY, axes, plain
 
-_MOST_LABELS = 15
+_MOST_LABELS, _MOST_COVARIATES = 15, 200
+_USUAL_IMBALANCE = 0.1  # the most that papers usually accept
 
 
 def plot_elbo(elbo: np.ndarray, converged: bool, ax: Axes | None) -> Axes:
@@ -90,19 +91,20 @@ def plot_overlap(chances: dict[str, np.ndarray], ax: Axes | None) -> Axes:
     return ax
 
 
-def plot_balance(groups: dict[str, pd.Series], ax: Axes | None) -> Axes:
-    """A row of standardised differences for each group."""
-    ax = axes(ax)
-    for place, (differences, colour) in enumerate(zip(groups.values(), PALETTE, strict=False)):
-        heights = place + 0.15 * _jitter(len(differences))
-        ax.plot(differences.to_numpy(), heights, "o", color=colour, alpha=0.7, markersize=5)
-        if len(differences) and isinstance(name := differences.idxmax(), str):
-            spot = differences.max(), heights[differences.argmax()]
-            ax.annotate(plain(name, 20), spot, xytext=(6, 0), textcoords="offset points", va="center", fontsize="small")
-    ax.axvline(0.1, color=GREY, linestyle="--", linewidth=0.8)
-    ax.set_yticks(range(len(groups)), list(groups))
-    ax.set(xlim=(0, 1.2 * ax.get_xlim()[1]), ylim=(len(groups) - 0.5, -0.5), title="Balance before and after Phi")
-    ax.set_xlabel("absolute standardised mean difference (dashed: 0.1)")
+def plot_balance(differences: pd.DataFrame, title: str, ax: Axes | None) -> Axes:
+    """A Love plot of standardised differences `before` and `after` weighting, by covariate."""
+    shown = differences.iloc[np.argsort(-differences.to_numpy().max(1))[:_MOST_COVARIATES]].sort_values("before")
+    if len(shown) < len(differences):
+        title += f" (the worst {len(shown)} of {len(differences)})"
+    ax, places = axes(ax, (6.5, 1.9 + 0.22 * len(shown))), np.arange(len(shown))
+    ax.plot(shown["before"].to_numpy(), places, "o", color=ORANGE, fillstyle="none", label="unadjusted")
+    ax.plot(shown["after"].to_numpy(), places, "o", color=BLUE, markersize=5, label="inverse probability weighted")
+    ax.hlines(places, shown["before"], shown["after"], color=GREY, linewidth=0.5, zorder=0)
+    ax.axvline(_USUAL_IMBALANCE, color=GREY, linestyle="--", linewidth=0.8)
+    ax.set_yticks(places, [plain(name, 40) for name in shown.index], fontsize="small")
+    ax.set(xlim=(0, None), ylim=(-2, len(shown)), title=plain(title))
+    ax.set_xlabel(f"absolute standardised mean difference (dashed: {_USUAL_IMBALANCE})")
+    ax.legend(frameon=False, loc="lower right", ncols=2, fontsize="small")
     return ax
 
 

@@ -1,6 +1,7 @@
 """One layout for results, as text and as HTML."""
 
 from html import escape
+from numbers import Integral
 from typing import TypeAlias
 
 import pandas as pd
@@ -33,6 +34,11 @@ class Report:
         ]
         # The classes stop notebooks from typesetting a name that holds dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(title)}</b>{"".join(parts)}</div>'
+
+
+def rounded(value: float) -> float:
+    """To three digits, which are all that draws or scores support. Whole numbers are counts, and stay."""
+    return value if isinstance(value, Integral) else float(f"{value:.3g}")
 
 
 def _number(value: float) -> str:

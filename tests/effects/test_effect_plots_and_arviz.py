@@ -28,10 +28,14 @@ def test_effects_are_drawn_against_a_covariate_in_its_own_units(clinic):
 
 def test_balance_plot_shows_the_confounder(clinic):
     severity = clinic.frame.severity
-    gap = (severity[clinic.took].mean() - severity[~clinic.took].mean()) / severity.std(ddof=0)
-    before, _, weighted = (line.get_xdata().max() for line in clinic.model.plot("balance").lines[:3])
-    assert before == pytest.approx(gap, abs=1e-3)
-    assert weighted < gap / 3
+    treated, untreated = severity[clinic.took], severity[~clinic.took]
+    gap = (treated.mean() - untreated.mean()) / np.sqrt((treated.var(ddof=0) + untreated.var(ddof=0)) / 2)
+    ax = clinic.model.plot("balance")
+    names = [tick.get_text() for tick in ax.get_yticklabels()]
+    assert set(names) == {"age", "severity", "income", "income: missing", "site: north", "site: south", "site: west"}
+    before, weighted = (line.get_xdata() for line in ax.lines[:2])
+    assert before[names.index("severity")] == pytest.approx(gap, abs=1e-3)
+    assert weighted.max() < gap / 3
 
 
 def test_wrong_requests_open_no_figure(clinic):

@@ -65,7 +65,6 @@ REFUSED = {
     "'y' is missing in 1 of": {"y": CLEAN.y.mask(CLEAN.index == 7)},
     "'t' is missing in 60 of": {"t": np.where(ODD, " ", "a")},
     "'t' is 1 in every row": {"t": 1},
-    "'t' .* continuous": {"t": rng.normal(size=ROWS)},
     "'t' is 'treatd' in only 1": {"t": CLEAN.t.map({0: "control", 1: "treated"}).mask(CLEAN.index == 3, "treatd")},
     "'y' is 2 in every row": {"y": 2},
     "'y' .* do not say which is the event": {"y": np.where(ODD, "good", "bad")},

@@ -6,12 +6,14 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from ppl_cf.effects.diagnostics.training import Training
+from ppl_cf.effects.doses.training import DoseTraining
 from ppl_cf.effects.fitted.posterior import Posterior
+from ppl_cf.effects.tables.doses import refuse_doses
 from ppl_cf.effects.tables.table import Schema
 from ppl_cf.errors import QueryError, suggestion
-from ppl_cf.plots import effects
+from ppl_cf.plots import decisions, effects
 
-KINDS = ("effects", "elbo", "predictive", "overlap", "balance")
+KINDS = ("effects", "elbo", "predictive", "overlap", "balance", "dose")
 _POINTS, _PREDICTIVE_ROWS, _HISTOGRAM_ROWS = 2000, 6000, 100_000  # more rows would not change the picture
 
 
@@ -35,7 +37,16 @@ def plot(
     if kind == "elbo":
         return effects.plot_elbo(posterior.history.elbo / schema.rows, posterior.history.converged, ax)
 
-    fit, arms = training(), schema.arms
+    if kind in ("overlap", "balance"):
+        refuse_doses(schema.arms, f"The plot {kind!r}", "Use plot('dose'), which marks the doses received.")
+    fit = training()
+    arms = fit.schema.arms
+    if isinstance(fit, DoseTraining):
+        treated = control = None  # they are its arms now
+        if kind == "dose":
+            return decisions.plot_dose(*fit.curves(prob), (schema.treatment, schema.outcome), prob, ax)
+    if kind == "dose":
+        raise QueryError(f"The treatment {schema.treatment!r} has arms, and is no dose. Use plot('effects').")
     if kind == "predictive":
         units = fit.sample(_PREDICTIVE_ROWS)
         draw = effects.plot_calibration if posterior.outcome.binary else effects.plot_predictive
@@ -48,7 +59,7 @@ def plot(
         return effects.plot_effects(limits, against, schema.outcome, title, prob, ax)
     contrast = arms.contrasts(treated, control)[0] if len(arms) == 2 else arms.contrast(treated, control)
     if kind == "balance":
-        return effects.plot_balance(fit.balance(contrast), ax)
+        return effects.plot_balance(fit.balance(contrast), f"Covariate balance: {arms.describe(contrast)}", ax)
     units = fit.sample(_HISTOGRAM_ROWS)
     chance = (posterior.propensities(units.x) if units.propensity is None else units.propensity)[contrast[0]]
     return effects.plot_overlap(

@@ -8,7 +8,7 @@ import pandas as pd
 from ppl_cf.effects.diagnostics.training import Training
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.tables.table import Schema
-from ppl_cf.results.report import Block, Report
+from ppl_cf.results.report import Block, Report, rounded
 
 _MOST_R_HAT = 1.5  # beyond it, runs of the search differ by more than the spread within each
 _MOST_UNSUPPORTED = 0.02
@@ -55,13 +55,13 @@ class Summary(Report):
         leading = self.drivers[self.drivers > max(0.1 * self.drivers.max(), 0.5 * self.effects.sd.min())].head(5)
         return self.title, [
             f"Average effects, with {self.prob * 100:g}% credible intervals:",
-            self.effects.map(_rounded),
+            self.effects.map(rounded),
             "",
             "Overlap:",
-            self.overlap.map(_rounded),
+            self.overlap.map(rounded),
             "",
             "The effect varies most with (standard deviation of the effect):",
-            leading.to_frame().map(_rounded) if len(leading) else "no covariate, as far as the data show",
+            leading.to_frame().map(rounded) if len(leading) else "no covariate, as far as the data show",
             "",
             *self.checks,
             *self.notes,
@@ -101,7 +101,7 @@ class Digest:
     def summary(self, schema: Schema, posterior: Posterior, contrasts: list[tuple[int, int]], prob: float) -> Summary:
         outcome, history, mixtures, rows = posterior.outcome, posterior.history, posterior.contrasts(contrasts), {}
         for contrast, mixture in zip(contrasts, mixtures, strict=True):
-            for name, group in (("ATE", 0), ("ATT", 1 + contrast[0])):
+            for name, group in (("ATE", 0), ("ATT", 1 + contrast[0]))[: self.averages.shape[1]]:
                 draws = mixture @ self.averages[:, group]
                 mean, lower, upper = posterior.interval(draws, mixture, prob)
                 rows[schema.arms.describe(contrast), name] = mean, draws.std(), lower, upper
@@ -161,8 +161,3 @@ class Digest:
                 "real."
             )
         return notes
-
-
-def _rounded(value: float) -> float:
-    """Three digits are all that the draws support."""
-    return value if isinstance(value, int | np.integer) else float(f"{value:.3g}")

@@ -78,27 +78,22 @@ class Training:
             seen = torch.tensor(outcome.observed(outcome.scaled(units.y)))[:, None].expand_as(parameters[0])
             return torch.special.ndtr(family.noise(parameters, seen, torch.randn(len(seen), 1))).mean(1).numpy()
 
-    def balance(self, contrast: tuple[int, int]) -> dict[str, pd.Series]:
-        """Standardised mean differences between two arms: of the covariates, of Phi, and after weighting."""
+    def balance(self, contrast: tuple[int, int]) -> pd.DataFrame:
+        """Each covariate's absolute standardised mean difference between two arms, `before` and `after` weighting."""
         units, overlap = self.sample(_BALANCE_ROWS), self.posterior.overlap
-        log_odds, surface = overlap.log_odds(units.x), self.posterior.ensemble.surfaces[0]
-        names = [name for name, span in self.schema.covariates.spans().items() for _ in range(span.start, span.stop)]
-        phi = surface.representation.common(overlap.inputs(units.x, log_odds).astype(float))
-        influence = np.abs(surface.weights[:, surface.representation.tilt_count :].mean(2)).max(0) * phi.std(1)
-        influence[: 1 + surface.representation.extra] = 0
         plain = np.array([units.arm == arm for arm in contrast]) * units.weights()
-        weighted = plain * overlap.inverse_propensities(log_odds)[list(contrast)]
+        chances = units.propensity
+        inverse = overlap.inverse_propensities(overlap.log_odds(units.x)) if chances is None else 1 / chances
+        names = [name for column in self.schema.covariates.columns for name in column.encoded_names()]
+        x = units.x[: len(names)].astype(float)
 
-        def differences(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            means = values @ (weights / weights.sum(1, keepdims=True)).T
-            return np.abs(means[:, 0] - means[:, 1]) / (values.std(1) + 1e-12)
+        def means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            return weights @ values.T / weights.sum(1, keepdims=True)
 
-        x = units.x[: len(names)]
-        return {
-            "covariates": pd.Series(differences(x, plain), names),
-            "features of Phi": pd.Series(differences(phi[influence > 0.1 * influence.max()], plain)),
-            "covariates, weighted\nby propensity": pd.Series(differences(x, weighted), names),
-        }
+        # Both differences are over the arms' pooled spread before weighting, so that only the means can move them.
+        spread = np.sqrt((means(x**2, plain) - means(x, plain) ** 2).mean(0).clip(min=1e-12))
+        weights = {"before": plain, "after": plain * inverse[list(contrast)]}
+        return pd.DataFrame({when: np.ptp(means(x, own), axis=0) / spread for when, own in weights.items()}, names)
 
     def predictive(self, units: Units) -> tuple[np.ndarray, np.ndarray]:
         """Replicated outcomes and the log likelihood of the real ones, both as (rows, draws)."""

@@ -20,7 +20,7 @@ def grown(rows: Rows, likelihood: Likelihood, rng: np.random.Generator) -> Chain
 
 def fit_log_odds(rows: Rows, rng: np.random.Generator) -> Surface:
     """Of an event, or of a chance, in each arm."""
-    return _posterior_mean(grown(rows, Logistic(), rng))
+    return posterior_mean(grown(rows, Logistic(), rng))
 
 
 def fit_log_size(rows: Rows, rng: np.random.Generator, power: float = _SIZE_POWER) -> Surface:
@@ -28,10 +28,10 @@ def fit_log_size(rows: Rows, rng: np.random.Generator, power: float = _SIZE_POWE
     sizes = np.minimum(rows.y, 2 * np.quantile(rows.y[rows.y > 0], 0.995))
     usual = np.bincount(rows.arm, sizes * rows.weight) / np.bincount(rows.arm, rows.weight)
     sizes = sizes / np.where(usual > 0, usual, 1)[rows.arm]
-    return _posterior_mean(grown(rows._replace(y=sizes), Tweedie.of(sizes, "log", power), rng))
+    return posterior_mean(grown(rows._replace(y=sizes), Tweedie.of(sizes, "log", power), rng))
 
 
-def _posterior_mean(chain: Chain) -> Surface:
+def posterior_mean(chain: Chain) -> Surface:
     chain.propose(_POOL_SIZE // 2)
     sampler, means = chain.sampler(), []
     for _ in range(_STATES):

@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from ppl_cf.effects.features.representation import Ensemble
 from ppl_cf.effects.fitted.noise import Noise
+from ppl_cf.effects.fitted.outcome import Outcome
 from ppl_cf.effects.fitted.overlap import Overlap, propensities
 from ppl_cf.effects.fitted.posterior import Correction, History, Posterior
 from ppl_cf.effects.fitting.choice import choose_outcome
@@ -17,6 +18,7 @@ from ppl_cf.effects.fitting.surfaces import fit_by_search, fit_by_svi
 from ppl_cf.effects.priors import PRIORS
 from ppl_cf.effects.searching.averaging import standard_draws
 from ppl_cf.effects.searching.chain import Chain
+from ppl_cf.effects.searching.likelihood import Likelihood
 from ppl_cf.effects.searching.rows import Rows, shared_variance
 from ppl_cf.effects.tables.table import Schema, Units
 from ppl_cf.errors import QueryError, suggestion
@@ -41,7 +43,7 @@ class Settings(NamedTuple):
 
 
 def fit_posterior(schema: Schema, units: Units, settings: Settings, rng: np.random.Generator, bar: tqdm) -> Posterior:
-    units = units.take(_canonical_order(units))
+    units = units.take(canonical_order(units))
     x, survey_weight = units.x, units.weights()
     rows = Rows(x, units.arm, units.y, np.ones(len(units.y)), units.cluster)
     overlap = _fit_overlap(rows, units, rng)
@@ -51,17 +53,31 @@ def fit_posterior(schema: Schema, units: Units, settings: Settings, rng: np.rand
     # arm. That costs no precision where they do.
     weight, inverse_propensity = np.ones(len(rows.y)), rows.own(overlap.inverse_propensities(log_odds))
     if units.weight is not None:
-        weight = _stabilised(rows._replace(y=units.weight, cluster=None), rng)
+        weight = stabilised(rows._replace(y=units.weight, cluster=None), rng)
     if units.propensity is not None:
         inverse_propensity = 1 / rows.own(units.propensity)
         weight *= rows.own(propensities(log_odds)) * inverse_propensity
     elif units.cluster is not None:
         inverse_propensity = _within_clusters(inverse_propensity, survey_weight, units.cluster, rows.arm)
-    rows = rows._replace(weight=_as_effective_rows(weight, rows.arm))
+    rows = rows._replace(weight=as_effective_rows(weight, rows.arm))
 
     outcome, likelihood = choose_outcome(rows, schema.origin, schema.unit, settings.family, rng)
     rows = rows._replace(y=outcome.scaled(rows.y))
-    adjusted = rows._replace(inputs=overlap.inputs(x, log_odds))
+    return fit_outcomes(rows, outcome, likelihood, overlap, survey_weight * inverse_propensity, settings, rng, bar)
+
+
+def fit_outcomes(
+    rows: Rows,
+    outcome: Outcome,
+    likelihood: Likelihood,
+    overlap: Overlap,
+    inverse_chance: np.ndarray,
+    settings: Settings,
+    rng: np.random.Generator,
+    bar: tqdm,
+) -> Posterior:
+    """The mean, its correction and the noise. `inverse_chance` is that of each row's being seen in its arm."""
+    adjusted = rows._replace(inputs=overlap.inputs(rows.inputs, overlap.log_odds(rows.inputs)))
     chain = Chain(adjusted.subsample(rng), len(overlap.surfaces), likelihood, rng)
     stretches, spread, learner = METHODS[settings.method](chain, adjusted, outcome, settings.balance, bar)
 
@@ -77,13 +93,13 @@ def fit_posterior(schema: Schema, units: Units, settings: Settings, rng: np.rand
         ignorance=ignorance * standard_draws(arms, draws, rng),
         history=History(settings.method, np.array(learner.elbo), learner.converged),
     )
-    posterior.correction = fit_correction(posterior, likelihood, rows, survey_weight * inverse_propensity, rng)
+    posterior.correction = fit_correction(posterior, likelihood, rows, inverse_chance, rng)
     if not outcome.binary:
         _fit_noise(posterior, rows._replace(cluster=None), rng)
     return posterior
 
 
-def _canonical_order(units: Units) -> np.ndarray:
+def canonical_order(units: Units) -> np.ndarray:
     """By arm and cluster, and the same however the table was sorted."""
     fingerprint = np.zeros(len(units.y))
     for place, column in enumerate(units.x):
@@ -97,7 +113,7 @@ def _fit_overlap(rows: Rows, units: Units, rng: np.random.Generator) -> Overlap:
     surfaces, pooled = [], np.zeros(len(rows.y), dtype=int)
     for arm in range(rows.arms == 2, rows.arms):
         member = (rows.arm == arm) * 1.0
-        weight = _as_effective_rows(units.weights(), pooled)
+        weight = as_effective_rows(units.weights(), pooled)
         if units.propensity is not None:
             member, weight = units.propensity[arm], _KNOWN_PROPENSITY_ROWS * weight
         elif rows.cluster is not None:
@@ -124,12 +140,12 @@ def _within_clusters(inverse: np.ndarray, weight: np.ndarray, cluster: np.ndarra
     return inverse * complete * np.bincount(cluster, weight)[cluster] / totals[cluster, arm]
 
 
-def _stabilised(rows: Rows, rng: np.random.Generator) -> np.ndarray:
+def stabilised(rows: Rows, rng: np.random.Generator) -> np.ndarray:
     """The weights in `rows.y`, over their mean among like rows (Pfeffermann and Sverchkov, 1999)."""
     return rows.y / np.exp(rows.own(fit_log_size(rows, rng).values(rows.inputs)))
 
 
-def _as_effective_rows(weight: np.ndarray, arm: np.ndarray) -> np.ndarray:
+def as_effective_rows(weight: np.ndarray, arm: np.ndarray) -> np.ndarray:
     """Scaled so that each arm's weights add up to its effective number of rows."""
     return weight * (np.bincount(arm, weight) / np.bincount(arm, weight**2))[arm]
 

@@ -218,7 +218,7 @@ class Learner:
     def _batch(self, given: np.ndarray, pick: np.ndarray) -> Batch:
         chain, rows, fit = self.chain, self.chain.rows.take(pick), self.fit[pick]
         chances = rows.inputs[len(chain.x) :] + 1 / chain.rows.arms
-        chances = np.vstack([1 - chances, chances]) if len(chances) == 1 else chances
+        chances = np.vstack([1 - chances, chances]) if chain.rows.arms == 2 else chances
         spread = chain.precision[pick] ** -0.5
         y = tamed(self.outcome, rows.y, fit, spread * np.sqrt(self.noise[rows.arm]), _WILD)
         return Batch(

@@ -12,7 +12,6 @@ from ppl_cf.data.columns import labels, positions
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
 
 MAX_ARMS, MIN_ROWS = 50, 5
-MAX_NUMBERED_ARMS = 12  # more numbers than this are amounts, not names
 _CONTROLS = {"0", "-1", "no", "off", "none", "control", "ctrl", "placebo", "sham", "holdout", "usual care"}
 _CONTROL_PHRASE = re.compile(r"^(no|not)[ _]|^un(treated|exposed)$|^(control|placebo)[ _](group|arm)$")
 _TREATED = {"yes", "treated", "treatment", "treat", "exposed", "intervention"}
@@ -32,11 +31,6 @@ class Arms:
         keys, counts = list(spellings), np.bincount(codes)
         if len(keys) == 1:
             raise DataError(f"The treatment {name!r} is {spellings[keys[0]]!r} in every row. An effect needs two arms.")
-        if len(keys) > MAX_NUMBERED_ARMS and all(cells.number(key) is not None for key in keys):
-            raise DataError(
-                f"The treatment {name!r} has {len(keys):,} different values, so it looks continuous. Group it into at "
-                f"most {MAX_NUMBERED_ARMS} first, for example with pandas.cut, or give the arms names."
-            )
         if len(keys) > MAX_ARMS:
             raise DataError(f"The treatment {name!r} has {len(keys):,} arms, and the limit is {MAX_ARMS}. Merge some.")
         if counts.min() < MIN_ROWS:
@@ -78,6 +72,15 @@ class Arms:
         if first == second:
             raise QueryError(f"treated and control are both {self.labels[first]!r}. Name two different arms.")
         return first, second
+
+    def control(self, label: Any) -> int:
+        """The number of the arm that stands for no treatment."""
+        if label is None and not self.has_control:
+            raise QueryError(
+                f"The arms are {listing(self.labels, 12)}: say which stands for no treatment, as in "
+                f"control={self.labels[0]!r}."
+            )
+        return self.number(label) or 0
 
     def contrasts(self, treated: Any = None, control: Any = None) -> list[tuple[int, int]]:
         """The contrast that is named, or else every pair."""

@@ -16,6 +16,7 @@ _ID_NAME = re.compile(
 # Rounding to this grid makes the same table in other units give the very same numbers.
 _GRID = 2.0**14
 _MARGIN, _SQUEEZE = 0.75, 0.1
+_DAYS_APART = 10  # in dates spread wider than this, the grid blurs the time of day
 
 
 def on_grid(values: np.ndarray) -> np.ndarray:
@@ -56,6 +57,9 @@ class Numeric:
     def width(self) -> int:
         return 2 if self.gap_share else 1
 
+    def encoded_names(self) -> list[str]:
+        return [self.name, f"{self.name}: missing"][: self.width]
+
     def encode(self, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """The encoded values as (width, rows), and how far each lies from anything seen, from 0 to 1."""
         values = numbers(column, self.name)
@@ -63,12 +67,15 @@ class Numeric:
         if not gaps.all() and holds_dates(column[~gaps]) != self.dates:
             was, now = ("dates", "numbers") if self.dates else ("numbers", "dates")
             raise DataError(f"Column {self.name!r} holds {now}, but held {was} in training. Convert it to {was}.")
-        scaled = (self._drawn_in(np.where(gaps, self.median, values)) - self.centre) / self.spread
+        scaled = self.standardised(np.where(gaps, self.median, values))
         held = np.clip(scaled, self.limits[0] - _MARGIN, self.limits[1] + _MARGIN)
         novelty = np.tanh(np.abs(scaled - held))
         if self.gap_share:
             return np.array([held, _indicator(gaps, self.gap_share)]), novelty
         return held[None], np.maximum(novelty, gaps)
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        return (self._drawn_in(values) - self.centre) / self.spread
 
     def decode(self, encoded: np.ndarray) -> np.ndarray:
         drawn_in = encoded[0].astype(float) * self.spread + self.centre
@@ -100,6 +107,9 @@ class Categorical:
     @property
     def width(self) -> int:
         return 1 if len(self.levels) == 2 else len(self.levels)
+
+    def encoded_names(self) -> list[str]:
+        return [f"{self.name}: {level}" for level in self.spellings[-self.width :]]
 
     def encode(self, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """The encoded values as (width, rows), and whether each label is new."""
@@ -158,12 +168,20 @@ class Covariates:
             novelty = np.maximum(novelty, new)
         return x, novelty
 
+    def span(self, name: object) -> slice:
+        if str(name) not in self.spans():
+            raise DataError(f"The model has no covariate {name!r}. {suggestion(name, self.spans())}")
+        return self.spans()[str(name)]
+
     def decode(self, name: object, x: np.ndarray) -> np.ndarray:
-        """One covariate of encoded rows, back in its own units or labels."""
-        for column in self.columns:
-            if column.name == str(name):
-                return column.decode(x[self.spans()[column.name]])
-        raise DataError(f"The model has no covariate {name!r}. {suggestion(name, self.spans())}")
+        """One covariate of encoded rows, back in its own units or labels, to the digits that the encoding keeps."""
+        encoded, (column,) = x[self.span(name)], [column for column in self.columns if column.name == str(name)]
+        values = column.decode(encoded)
+        if isinstance(column, Categorical):
+            return values
+        if column.dates:
+            return pd.DatetimeIndex(values).round("D" if column.spread > _DAYS_APART else "min").to_numpy()
+        return values.round(int(np.floor(np.log10(_GRID / column.spread)))) + 0.0
 
 
 def _read(column: pd.Series, name: str, chosen: bool) -> Numeric | Categorical | str:

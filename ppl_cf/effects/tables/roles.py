@@ -163,6 +163,12 @@ def find_column(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, 
     return pd.Series(values if values.ndim == 1 else values[:, 0], index=frame.index).infer_objects(), name
 
 
+def values_by_row(frame: pd.DataFrame, given: Any, role: str) -> tuple[pd.Series, str]:
+    """As `find_column`, but a number is one value for all the rows."""
+    is_number = np.ndim(given) == 0 and not isinstance(given, str)
+    return find_column(frame, np.full(len(frame), given) if is_number else given, role)
+
+
 def read_outcome(column: pd.Series, name: str) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column):
         spellings = labels(column, name).spellings

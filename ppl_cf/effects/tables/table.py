@@ -9,6 +9,7 @@ import pandas as pd
 
 from ppl_cf.effects.tables.arms import Arms
 from ppl_cf.effects.tables.covariates import Covariates, Numeric
+from ppl_cf.effects.tables.doses import Doses, read_treatment, refuse_doses
 from ppl_cf.effects.tables.pitfalls import check_table
 from ppl_cf.effects.tables.roles import Design, as_table, find_column, read_outcome
 from ppl_cf.errors import DataError, listing
@@ -18,8 +19,8 @@ from ppl_cf.errors import DataError, listing
 class Units:
     """Encoded rows. `x` is (columns, rows), and `y` is in the outcome's own units.
 
-    The rest is None unless it was given: survey weights, the number of each row's cluster, and the known chance of
-    each arm as (arms, rows).
+    The rest is None unless it was given: survey weights, the number of each row's cluster, the known chance of
+    each arm as (arms, rows), and the standardised dose.
     """
 
     x: np.ndarray
@@ -28,10 +29,10 @@ class Units:
     weight: np.ndarray | None = None
     cluster: np.ndarray | None = None
     propensity: np.ndarray | None = None
+    dose: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Units":
-        design = (None if part is None else part[..., rows] for part in (self.weight, self.cluster, self.propensity))
-        return Units(self.x[:, rows], self.arm[rows], self.y[rows], *design)
+        return Units(**{name: None if part is None else part[..., rows] for name, part in vars(self).items()})
 
     def weights(self) -> np.ndarray:
         return np.ones(len(self.y)) if self.weight is None else self.weight
@@ -89,7 +90,7 @@ class Schema:
         The `design` defaults to those of the training table's design columns that this one has.
         """
         frame = as_table(data, [self.treatment, self.outcome])
-        arm = self.arms.encode(*find_column(frame, self.treatment if treatment is None else treatment, "treatment"))
+        received = find_column(frame, self.treatment if treatment is None else treatment, "treatment")
         column, name = find_column(frame, self.outcome if outcome is None else outcome, "outcome")
         y = read_outcome(column, name)
         if self.binary and not np.isin(self.scaled(y), (0, 1)).all():
@@ -98,7 +99,7 @@ class Schema:
             )
         x, novelty, _ = self.read_covariates(frame)
         design = self.design.within(frame) if design is None else design
-        return Units(x, arm, y, *design.read(frame, self.arms, arm)), novelty, frame.index
+        return _units(frame, x, received, y, self.arms, design), novelty, frame.index
 
 
 def read_training(
@@ -115,7 +116,7 @@ def read_training(
     )
     if t.equals(y_column):
         raise DataError(f"The treatment {treatment_name!r} and the outcome {outcome_name!r} are the same column.")
-    arms, y = Arms.of(t, treatment_name), read_outcome(y_column, outcome_name)
+    arms, y = read_treatment(t, treatment_name), read_outcome(y_column, outcome_name)
     if np.ptp(y) == 0:
         raise DataError(f"The outcome {outcome_name!r} is {y[0]:g} in every row, so there is no effect to estimate.")
 
@@ -129,14 +130,23 @@ def read_training(
                 raise DataError(f"{name!r} is the treatment or the outcome, so it cannot be in covariates= too.")
             find_column(frame, name, "covariate")
     encoding = Covariates.of(frame[names], chosen=covariates is not None)
-    arm = arms.encode(t, treatment_name)
-    units = Units(encoding.encode(frame)[0], arm, y, *design.read(frame, arms, arm))
-    check_table(frame, encoding, units.x, arm, y, units.cluster, chosen=covariates is not None)
+    units = _units(frame, encoding.encode(frame)[0], (t, treatment_name), y, arms, design)
+    check_table(frame, encoding, units.x, units.arm, y, units.cluster, chosen=covariates is not None)
 
     binary = bool(((y == y.min()) | (y == y.max())).all())
     scale = Numeric.of(outcome_name, y)
     origin, unit = (float(y.min()), float(np.ptp(y))) if binary else (scale.centre, scale.spread)
     return Schema(treatment_name, outcome_name, arms, encoding, binary, origin, unit, len(y), named), units
+
+
+def _units(
+    frame: pd.DataFrame, x: np.ndarray, received: tuple[pd.Series, str], y: np.ndarray, arms: Arms, design: Design
+) -> Units:
+    if design.propensity is not None:
+        refuse_doses(arms, "propensity=", "Leave it out: the model learns which rows get which doses.")
+    arm, dose = arms.encode(*received), arms.standardised(*received) if isinstance(arms, Doses) else None
+    weight, cluster, propensity = design.read(frame, arms, arm)
+    return Units(x, arm, y, weight, cluster, propensity, dose)
 
 
 def _unnamed(names: list[str]) -> bool:

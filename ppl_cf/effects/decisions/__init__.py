@@ -1,0 +1,1 @@
+"""From effects to decisions: groups, ratios, assignments, held-out checks and sensitivity."""
