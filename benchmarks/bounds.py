@@ -120,7 +120,7 @@ def coverage(samples=200):
         print(f"{name}: covered {covered} and refuted {refuted} of {samples}", flush=True)
 
 
-def imperfect(models=3, samples=20, linear_samples=60):
+def imperfect(models=3, samples=15, quick_samples=40):
     """Each design on random true models: bounds from exact tables, then intervals from 1,000 rows."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from study.imperfect_models import DESIGNS, true_effect
@@ -134,7 +134,7 @@ def imperfect(models=3, samples=20, linear_samples=60):
             held += bounds.lower - 1e-6 <= true_effect(model) <= bounds.upper + 1e-6
             sharp += bounds.sharp
         rng, covered, refuted = np.random.default_rng(0), 0, 0
-        count = linear_samples if max(times) < 0.1 else samples
+        count = quick_samples if np.median(times) < 0.1 else samples
         for model in map(design.model, range(100, 100 + count)):
             start = time.process_time()
             try:
@@ -176,13 +176,23 @@ def posterior():
 
 
 def wide_posterior():
-    """The cost where the prior is spread over many functions."""
-    data, _ = instrument_model(0, 3)
-    start = time.process_time()
-    study = cf.Study(INSTRUMENT, sampled(data, np.random.default_rng(0)), weights="n")
-    answer = study.posterior(seed=0, progress_bar=False).query(ATE)
-    checks = {key: round(answer.diagnostics[key], 3) for key in ("r_hat", "ess")}
-    print(f"three values, 729 functions: {checks}, {time.process_time() - start:.0f} s")
+    """The cost, with a query, where there are many response functions."""
+    rng, rows = np.random.default_rng(0), 900
+    people = pd.DataFrame({name: rng.integers(size, size=rows) for name, size in (("age", 5), ("sex", 2), ("C", 3))})
+    people["X"] = rng.random(rows) < 0.2 + 0.1 * people.age + 0.1 * people.C
+    people["M"] = rng.random(rows) < 0.2 + 0.1 * people.C + 0.4 * people.X
+    people["Y"] = rng.random(rows) < 0.1 + 0.1 * people.C + 0.2 * people.X + 0.3 * people.M
+    three_values = sampled(instrument_model(0, 3)[0], np.random.default_rng(0))
+    cases = {
+        "age fifths and sex": ("{age sex} -> {X Y}; X -> Y", people.assign(n=1), ATE),
+        "mediation": ("C -> {X M Y}; X -> M -> Y; X -> Y", people.assign(n=1), "Y(X=1, M=M(X=0)) - Y(X=0)"),
+        "instrument, three values": (INSTRUMENT, three_values, ATE),
+    }
+    for name, (graph, data, query) in cases.items():
+        start = time.process_time()
+        answer = cf.Study(graph, data, weights="n").posterior(seed=0, progress_bar=False).query(query)
+        seconds = time.process_time() - start
+        print(f"{name}: mean {answer.mean:.3f}, ESS {answer.diagnostics['ess']:.0f}, {seconds:.1f} s", flush=True)
 
 
 def plain_gibbs(district, chains=8, draws=10_000):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ppl_cf.bounds.linear import NEGLIGIBLE, Region
+from ppl_cf.bounds.linear import Region
 from ppl_cf.bounds.polynomial import Polynomial, Polynomials
 from ppl_cf.bounds.scip_model import ScipModel
 from ppl_cf.errors import TooLargeError
@@ -16,6 +16,8 @@ from ppl_cf.errors import TooLargeError
 MAX_TERMS = 50_000
 _GAP = 2e-7
 _GAP_UNDER_EQUATIONS = 2e-5  # equations hold only to the solver's tolerance, which they magnify
+# Held to a probability below _RARE, SCIP cuts off true solutions. So then each gets room well above its tolerance.
+_RARE, _LEEWAY = 5e-4, 1e-5
 
 
 class Proof(NamedTuple):
@@ -105,8 +107,12 @@ class GlobalTask:
         curved.update(block for equation in self.equations for block in blocks[equation.used()].tolist())
         scip = ScipModel(self.region, self.rows, self._terms.used(), curved)
         model, ranks = scip.model, self.ranks if self.equations else None
-        for equation in self.equations:
-            model.addCons(scip.expression(equation.times(1 / _size(equation)), ranks) == 0)
+        equations = [equation.times(1 / np.abs(equation.weights).max()) for equation in self.equations]
+        constants = [abs(equation(np.zeros(self.rows.shape[0]))) for equation in equations]
+        leeway = _LEEWAY if any(0 < constant < _RARE for constant in constants) else 0.0
+        for equation, constant in zip(equations, constants, strict=True):
+            expression, band = scip.expression(equation, ranks), leeway if constant else 0.0
+            model.addCons((expression <= band) >= -band)
         if self.equations:
             scip.favour_branching()
         answer = model.addVar(lb=self.span[0], ub=self.span[1])
@@ -114,9 +120,3 @@ class GlobalTask:
         model.addCons(sign * (answer * bottom - top) >= 0)
         model.setObjective(sign * answer)
         return scip
-
-
-def _size(equation: Polynomial) -> float:
-    """The scale of an equation's tolerance: between its largest coefficient and its constant, which may be tiny."""
-    largest, constant = np.abs(equation.weights).max(), abs(equation(np.zeros(equation.factors.max() + 1)))
-    return float(np.sqrt(largest * constant) if constant > NEGLIGIBLE * largest else largest)

@@ -16,18 +16,22 @@ _TINY = 1e-15
 Smooth = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a function with its gradient
 
 
+def check_searchable(unknowns: int) -> None:
+    if unknowns > MAX_SEARCHED:
+        raise TooLargeError(
+            f"What the tables leave out ties together more than {MAX_SEARCHED} unknown probabilities. Merge values, or "
+            "mark incomplete columns [latent], which keeps the bounds valid."
+        )
+
+
 class CurvedLikelihood:
     """`counts @ log(chances / givens)` over a polytope. The polynomials read `rows @ point`."""
 
     def __init__(
         self, polytope: Polytope, rows: sparse.csr_array, chances: Polynomials, givens: Polynomials, counts: np.ndarray
     ) -> None:
-        if polytope.size > MAX_SEARCHED:
-            raise TooLargeError(
-                f"What the tables leave out ties together {polytope.size:,} unknown probabilities; the limit is "
-                f"{MAX_SEARCHED}. Merge values, or mark incomplete columns [latent], which keeps the bounds valid."
-            )
-        self.equalities, self.rows = polytope.equalities.toarray(), rows.toarray()
+        check_searchable(polytope.size)
+        self.equalities, self.totals, self.rows = polytope.equalities.toarray(), polytope.totals, rows.toarray()
         self.chances, self.givens, self.counts = chances, givens, counts
         self.directions = linalg.null_space(self.equalities)
         self.scale = float(np.sqrt(counts.sum() + 1))
@@ -77,6 +81,20 @@ class CurvedLikelihood:
             if not improvement > 1e-9:
                 break
         return point
+
+    def meeting(self, point: np.ndarray, logs: np.ndarray) -> np.ndarray | None:
+        """A point nearby with just these log probabilities, if Newton's method finds one.
+
+        It resolves rare events, on which the likelihood's peak is too flat to be found precisely.
+        """
+        for _ in range(_STEPS):
+            misses = np.append(logs - self.logs(point), self.totals - self.equalities @ point)
+            if np.abs(misses).max() < 1e-11:
+                return point
+            system = np.vstack([self.scores(point), self.equalities]) * point
+            growth = np.linalg.lstsq(system, misses, rcond=1e-13)[0]
+            point = point * (1 + growth / max(1.0, np.abs(growth).max() / 0.7))
+        return None
 
     def furthest(self, point: np.ndarray, objective: Smooth, floor: float) -> np.ndarray:
         """A local maximum of an objective where the likelihood is at least `floor`, as it is at `point`."""

@@ -76,7 +76,7 @@ class ScipModel:
         self.model.setSeparating(self.scip.SCIP_PARAMSETTING.OFF)
         for name in ("heuristics/subnlp/freq", "heuristics/trysol/freq", "constraints/nonlinear/sepafreq"):
             self.model.setParam(name, 1)
-        self.model.setParam("propagating/obbt/freq", 4)
+        self.model.setParams({"propagating/obbt/freq": 4, "propagating/obbt/dualfeastol": 1e-7})
 
     def solve(self) -> bool:
         """False if rounding got in the way. The region has points, so any report of none is such a case."""

@@ -16,7 +16,8 @@ from ppl_cf.study.views import Views
 
 # A likelihood that is not concave can have several peaks. A poor fit is looked at again before it refutes a graph.
 _STARTS, _STARTS_IF_POOR, _POOR = 4, 24, 0.05
-_PERFECT = 1e-7  # deviance
+_NEARLY_EXACT = 0.1  # deviance
+_NUDGE = 1e-3  # back inside, since the search may stop on a face that the exact fit is not on
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +35,10 @@ class ViewFit:
         events, equations = self.views.events, []
         pairs = [(event.chance, event.given) for event in events]
         for stratum in self.views.strata:
-            # Only if the rows seen take up all the probability do they determine that of their unions.
+            # Only if the rows seen take up all the probability do they determine the rest.
             seen = sum(events[at].chance(self.values) for at in stratum.events)
             if seen >= stratum.whole(self.values) * (1 - 1e-9):
-                pairs += [(union, events[stratum.events[0]].given) for union in stratum.unions]
+                pairs += stratum.implied
         for chance, given in pairs:
             share = chance(self.values) / given(self.values)
             equations.append(Polynomial.sum_of([chance, given.times(-share)]))
@@ -75,9 +76,13 @@ def fit_views(views: Views, forbidden: Collection[Response]) -> ViewFit:
     curved, fits = CurvedLikelihood(polytope, rows, chances, givens, counts), []
     generator = np.random.default_rng(0)
     for start in range(1, _STARTS_IF_POOR + 1):
-        point = curved.maximise(polytope.random_point(generator))
+        inside = polytope.random_point(generator)
+        point = curved.maximise(inside)
         fits.append(assess(point, curved.dimension(point, curved.support(point))))
+        for near in (point, point + _NUDGE * (inside - point)) if fits[-1].deviance < _NEARLY_EXACT else ():
+            if (exact := curved.meeting(near, np.log(shares))) is not None:
+                return ViewFit(views, rows @ exact, shares)
         best = min(fits, key=lambda fit: fit.deviance)
-        if best.deviance < _PERFECT or (start >= _STARTS and best.p_value > _POOR):
+        if start >= _STARTS and best.p_value > _POOR:
             break
     return best

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl_cf.bounds.local_search import check_searchable
 from ppl_cf.bounds.polynomial import ONE, Polynomial
 from ppl_cf.bounds.responses import MAX_RESPONSES, Response, response_of, too_large
 from ppl_cf.graphs.diagram import Diagram, Names
@@ -41,11 +42,11 @@ class SeenEvent:
 
 
 class Stratum(NamedTuple):
-    """The events that have the same values of everything they are conditional on, with some of their unions."""
+    """The events that have the same values of everything they are conditional on."""
 
     events: list[int]
-    whole: Polynomial
-    unions: list[Polynomial]
+    whole: Polynomial  # the chance of any event of this kind, seen or not
+    implied: list[tuple[Polynomial, Polynomial]]  # further ratios that the events determine, and solvers prefer
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,30 +106,35 @@ class _ViewBuilder:
         table, gaps = self.columns_to_read(sample)
         if len(table.counts) > MAX_RESPONSES:
             raise too_large(table.codes)
-        own, sampled_on = table.natural(self.names), self.sampled_on(table) if self.stratify else None
-        selection = dict.fromkeys(table.selected, 1) if sampled_on is None else {}
-        conditions = [*(name for name in table.codes if name not in own), *(sampled_on or ())]
-        shares = self.shares(table, own, sampled_on or ())
-        rows = table.rows()
+        own, causes = table.natural(self.names), self.sampled_on(table)
+        stratified = causes is not None and self.stratify and not table.selected_share
+        if stratified:
+            self.loose.update(table.selected)
+        strata_by = causes if causes and stratified else ()
+        selection = {} if stratified else dict.fromkeys(table.selected, 1)
+        base, conditions = [*selection, *strata_by], [*(name for name in table.codes if name not in own), *strata_by]
+        shares, rows = self.shares(table, own, strata_by), table.rows()
         patterns = self.add_gap_node(table, gaps) if gaps else [{}] * len(rows)
 
         members = defaultdict(list)
         for at, row in enumerate(rows):
             members[tuple(row[name] for name in conditions)].append(at)
         for places in members.values():
-            first = rows[places[0]] | selection
-            base = [*selection, *(sampled_on or ())]
-            whole = self.chance(table, first, base)
+            whole = self.chance(table, rows[places[0]] | selection, base)
             given = ONE if table.selected_share else whole
-            self.strata.append(Stratum([], whole, self.unions(table, [rows[at] | selection for at in places], base)))
+            unions = self.unions(table, [rows[at] | selection for at in places], base)
+            stratum = Stratum([], whole, [(union, given) for union in unions])
             for at in places:
-                shown = [*(name for name in own if name in rows[at]), *selection, *patterns[at]]
-                if not shown:
+                codes = rows[at] | selection | patterns[at]
+                shown = [*(name for name in own if name in rows[at]), *patterns[at]]
+                if not (shown or selection):
                     continue
-                chance = self.chance(table, rows[at] | selection | patterns[at], shown)
-                self.strata[-1].events.append(len(self.events))
-                count, variance = table.counts[at], table.variances[at]
-                self.events.append(SeenEvent(chance, given, count, variance, shares[at], sample, rows[at]))
+                stratum.events.append(len(self.events))
+                chance, count = self.chance(table, codes, [*shown, *selection]), table.counts[at]
+                self.events.append(SeenEvent(chance, given, count, table.variances[at], shares[at], sample, rows[at]))
+                if causes and table.selected_share:  # selection cancels, however small its share
+                    stratum.implied.append((self.chance(table, codes, shown), self.chance(table, codes, causes)))
+            self.strata.append(stratum)
         if table.selected_share and table.selected_share < 1:
             self.add_unselected(sample, table.selected_share)
 
@@ -149,14 +155,13 @@ class _ViewBuilder:
     def sampled_on(self, table: Sample) -> Names | None:
         """The columns that alone decide selection, as the outcome does in a case-control study, if there are such.
 
-        With an unknown share, the table then shows the population given those columns, and nothing else.
+        The table then shows the population given those columns; with an unknown share, it shows nothing else.
         """
         causes = {parent for name in table.selected for parent in self.drawn.parents[name]}
         alone = all(self.drawn.district(name) == (name,) for name in table.selected)
         childless = self.drawn.descendants(table.selected) == set(table.selected)
-        if table.selected_share or not (alone and childless and causes <= table.codes.keys() - table.incomplete):
+        if not (alone and childless and causes <= table.codes.keys() - table.incomplete):
             return None
-        self.loose.update(table.selected)
         return table.natural(self.drawn.ordered(causes))
 
     def shares(self, table: Sample, own: Names, sampled_on: Names) -> np.ndarray:
@@ -222,6 +227,8 @@ class _ViewBuilder:
         districts = dict.fromkeys(
             frozenset(needed.intersection(self.diagram.district(name))) for name in sorted(needed)
         )
+        if len(districts) > 1:
+            check_searchable(len(self.positions))
         terms = []
         for values in product(*(range(self.sizes[name]) for name in summed)):
             unit = {**codes, **dict(zip(summed, values, strict=True))}

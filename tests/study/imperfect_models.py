@@ -79,3 +79,33 @@ DESIGNS = {
 
 def true_effect(model):
     return model.mean(QUERIES["ate"][2])
+
+
+def random_design(rng):
+    """A small graph with one or two kinds of imperfection."""
+
+    def some(options, chance):
+        return [option for option in options.split() if rng.random() < chance]
+
+    edges, hidden = ["XY", "ZX", *some("ZY", 0.4), *(["XM", "MY"] if rng.random() < 0.3 else [])], some("XY ZY", 0.3)
+    names, options = sorted(set("".join(edges))), {}
+    for kind in rng.choice(["missing", "selected", "latent", "separate"], rng.integers(1, 3), replace=False):
+        one, other = rng.choice(names, 2)
+        if kind == "missing":
+            edges.append(f"{other}R")
+            options |= {"hides": {str(one): "R"}, "explained": rng.random() < 0.5}
+        elif kind == "selected":
+            edges.append(f"{one}S")
+            hidden += some(f"{other}S", 0.3)
+            options["selected"] = rng.choice(["known", "any"])
+        elif kind == "latent":
+            edges.append(f"{one}P")
+            options["latent"] = str(one)
+        else:
+            options["columns"] = rng.choice(names, 2, replace=False)
+    options["hides"] = {name: node for name, node in options.get("hides", {}).items() if name != options.get("latent")}
+    if not options["hides"]:
+        edges = [edge for edge in edges if "R" not in edge]
+    recorded = sorted(set("".join(edges)) - {"R", "S", options.get("latent")})
+    options["columns"] = [[name for name in recorded if name != lost] for lost in options.get("columns", ())]
+    return Design(" ".join(edges), " ".join(hidden), **options)

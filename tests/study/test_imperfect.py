@@ -5,9 +5,11 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 from scipy.optimize import linprog
-from study.imperfect_models import DESIGNS, true_effect
+from study.imperfect_models import DESIGNS, random_design, true_effect
 from study.true_models import QUERIES, TrueModel, counts
 
 import ppl_cf as cf
@@ -227,3 +229,26 @@ def test_fractional_weights_are_never_counts():
     bounds = cf.Study("X -> Y", ROWS.assign(w=1234.5), weights="w").bounds(ATE)
     with pytest.raises(cf.DataError, match="survey_weights="):
         bounds.interval()
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 10**6))
+def test_truth_lies_within_the_bounds_under_random_mixtures_of_faults(seed):
+    design = random_design(np.random.default_rng(seed))
+    model, (target, evidence, quantity, event) = design.model(seed), QUERIES[["ate", "ett", "pns"][seed % 3]]
+    bounds = design.study(model).bounds(target, given=evidence, time_limit=0.3)
+    assert bounds.lower - 1e-6 <= model.mean(quantity, event) <= bounds.upper + 1e-6
+
+
+@pytest.mark.parametrize("share", [1e-3, 1e-4, 1e-6])
+def test_a_tiny_selected_share_loses_no_solution(share):
+    bounds = cf.Study("X -> Y -> S; S [s]", SMALL, weights="n", selected_share=share).bounds(ATE)
+    assert bounds.upper == pytest.approx((6**0.5 - 1) / (6**0.5 + 1) + 2e-5, abs=2.1e-5)
+
+
+def test_a_rare_outcome_that_hides_itself_is_still_recovered():
+    risks, seen = np.array([[0.996, 0.004], [0.995, 0.005]]), np.array([0.004, 0.6])
+    lost = pd.DataFrame({"X": [0, 1], "Y": np.nan, "n": risks @ (1 - seen)})
+    study = cf.Study("X -> Y -> R", pd.concat([counts("XY", risks * seen), lost]), weights="n", missing={"Y": "R"})
+    bounds = study.bounds(ATE)
+    assert bounds.lower - 1e-8 <= 0.001 <= bounds.upper + 1e-8

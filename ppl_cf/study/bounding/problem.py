@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_cf.bounds.expansion import ratio_of
 from ppl_cf.bounds.extremes import Extremes, Programme
-from ppl_cf.bounds.polynomial import ONE, Polynomial, Polynomials, Ratio
+from ppl_cf.bounds.polynomial import ONE, Polynomial, Ratio
 from ppl_cf.bounds.responses import names_in
 from ppl_cf.errors import TooLargeError, listing
 from ppl_cf.language.question import Question
@@ -20,6 +20,7 @@ from ppl_cf.study.views import obscured
 
 _SAME_DEVIANCE = 1e-5
 _NO_ONE = 1e-4  # below this share of units, the solver's tolerance swamps what their rows say
+_MISFIT = 0.02  # of a row's probability
 
 
 def data_bounds(evidence: Evidence, question: Question, time_limit: float) -> Bounds:
@@ -90,7 +91,7 @@ class _Problem:
         loose = sorted(free & (self.reduction.loose | (view_fit.views.loose if view_fit else set())))
         caveats = [
             (bool(loose), f"the graph around {listing(loose)} was relaxed"),
-            (any(map(self.selects_no_one, found)), "a bound is approached only as the selected share tends to zero"),
+            (any(map(self.outruns_solver, found)), "at a bound, some rows have almost no chance of being seen"),
             (not self.complete, "the assumptions can hold in too many ways, so only some were enforced"),
         ]
         notes, widen = (
@@ -99,13 +100,17 @@ class _Problem:
         )
         return bounds_of(self.question.text, found, notes, [text for applies, text in caveats if applies], widen)
 
-    def selects_no_one(self, extremes: Extremes) -> bool:
-        """Whether a bound lies where some rows have no chance of selection, so that they constrain nothing."""
+    def outruns_solver(self, extremes: Extremes) -> bool:
+        """Whether a bound lies where some rows are so unlikely that the solver's tolerance hides what they say."""
         view_fit = self.cases[0].view_fit
         if not view_fit or extremes.method != "global solver":
             return False
-        givens = Polynomials([event.given for event in view_fit.views.events])
-        return any(givens(values[self.places]).min() < _NO_ONE for values in extremes.witnesses)
+        events = view_fit.views.events
+        for values in (witness[self.places] for witness in extremes.witnesses):
+            chances, givens = np.transpose([(event.chance(values), event.given(values)) for event in events])
+            if givens.min() < _NO_ONE or not np.allclose(chances / givens, view_fit.fitted, rtol=_MISFIT, atol=0):
+                return True
+        return False
 
     def solve(self, case: Case, time_limit: float) -> _Solved | None:
         if case in self.solved:
