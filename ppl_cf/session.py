@@ -171,8 +171,7 @@ class Session:
                         f"The model itself observes {name!r} at another value. Call the model without that observation."
                     )
                 question.observed[variable] = np.where(np.isnan(rows), site.observation, rows)
-        if any(site.observed or site.is_masked for site in sites.values()):
-            self.run(partial(check_meaning, self.structure, question))
+        self.run(partial(check_meaning, self.structure, question))
         if not self.structure.reader.uses_float32:
             question = replace(question, precision=Precision.DOUBLE)
         return question if self._has_float32(question) else question.in_float64()

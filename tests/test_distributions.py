@@ -177,3 +177,11 @@ def test_a_spline_with_float32_weights():
     expected = spline.condition(torch.ones(1))(spline.condition(torch.zeros(1)).inv(torch.tensor([0.5])))
     answer = cf.SCM(story).query("y(dose=1)", given={"dose": 0, "y": [0.5]})
     assert answer.mean == pytest.approx(expected.detach().numpy(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", [dist.Poisson, lambda size: dist.Gamma(size, 1.0)], ids=["count", "gamma"])
+@pytest.mark.parametrize("deviations", [-10, 10])
+def test_the_tails_of_a_huge_total(family, deviations):
+    scm = cf.SCM(lambda: pyro.sample("y", family(1e10 + 3e10 * coin())), noise="monotone")
+    answer = scm.query("y(x=1)", given={"x": 0, "y": 1e10 + 1e5 * deviations}, num_samples=500, seed=0)
+    assert (answer.mean - 4e10) / 2e5 == pytest.approx(deviations, abs=3e-4)  # all but normal

@@ -103,9 +103,9 @@ def test_data_that_go_round_their_site(route):
 
     scm = cf.SCM(story)
     for target in ("y(x=0)", "y(cause=0)"):
-        with pytest.raises(cf.ModelError, match="reads the data that 'x' observes"):
+        with pytest.raises(cf.ModelError, match="may read the data that 'x' is given"):
             scm.query(target)
-    with pytest.raises(cf.ModelError, match="reads the data"):
+    with pytest.raises(cf.ModelError, match="may read the data"):
         scm.sample(3, do={"x": 0})
     assert_close(scm.query("y(other=0)", seed=0), read())
 
@@ -129,7 +129,7 @@ def test_a_series_that_reads_its_own_past_from_the_data(in_one_site):
         for step in () if in_one_site else (1, 2):
             normal(f"y{step}", push + series[step - 1], obs=series[step])
 
-    with pytest.raises(cf.ModelError, match="reads the data"):
+    with pytest.raises(cf.ModelError, match="may read the data"):
         cf.SCM(story, model_args=(TABLE[:, 0],)).query("y2(push=1)")
 
 
@@ -171,3 +171,39 @@ def test_a_layer_that_draws_is_refused_until_it_is_in_evaluation_mode(kind):
         cf.SCM(story)
     layer.eval()
     assert cf.SCM(story).query("y(x=1)").mean == pytest.approx(layer(-TABLE)[0].flatten()[0].item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("data", [1.5, [1.0, 2.0], np.array([1.0, 2.0]), pd.Series([1.0, 2.0])], ids=type)
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_data_that_go_round_their_site_outside_torch(data, as_argument):
+    def story(dose=data, baseline=0.5, goes_round=True):
+        returned = normal("x", torch.zeros(np.shape(dose)), obs=torch.tensor(np.array(dose)))
+        normal("y", baseline + (torch.tensor(np.multiply(2, dose).tolist()) if goes_round else returned))
+
+    with pytest.raises(cf.ModelError, match="may read the data"):
+        cf.SCM(story, model_args=(data,) * as_argument).query("y(x=0)")
+    assert_close(cf.SCM(story, model_kwargs={"goes_round": False}).query("y(x=0)", seed=0), 0.5)
+
+
+def test_a_site_that_only_records_a_value_cannot_be_set():
+    def story():
+        mean = 2 * normal("x")
+        pyro.deterministic("mean", mean)
+        normal("y", mean)
+
+    with pytest.raises(cf.ModelError, match="'y' may read the data that 'mean' is given"):
+        cf.SCM(story).query("y(mean=1)")
+    assert_close(cf.SCM(story).query("y(x=1)", seed=0), 2)
+
+
+def test_a_masked_prior_counts_though_it_seldom_varies():
+    def story():
+        normal("y", pyro.sample("x", dist.Bernoulli(1e-6).mask(False)), obs=torch.tensor(1.0))
+
+    with pytest.raises(cf.ModelError, match="mask"):
+        cf.SCM(story).query("x")
+
+
+def test_draws_that_follow_from_other_units_covariates_are_refused():
+    with pytest.raises(cf.ModelError, match="other units"):
+        cf.SCM(mediated, model_args=(torch.ones(3),), posterior_samples={"slope": torch.ones(2), "m": TABLE.T})

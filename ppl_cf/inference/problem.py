@@ -120,7 +120,15 @@ class Problem:
 
     def has_noise(self, name: str) -> bool:
         """Whether the site can be written as a function of normal noise; otherwise it can only be drawn."""
-        return _has_noise(self.sites[name]) or name in self.solving.choosers
+        return (_has_noise(self.sites[name]) and name not in self._only_drawn) or name in self.solving.choosers
+
+    @cached_property
+    def _only_drawn(self) -> set[str]:
+        """The sites with slow quantiles whose noise neither the evidence nor a second world needs."""
+        slow = {name for name, site in self.sites.items() if site.has_slow_quantiles}
+        weighed = [*self.scored, *(variable.name for variable in self.event_variables)]
+        informed = reach(weighed if slow else (), lambda name: self.sites[name].parents)
+        return {name for name in slow - informed if len(self.scope.worlds_of(name)) == 1}
 
     def is_continuous(self, name: str) -> bool:
         return self.sites[name].kind == "random" and not self.sites[name].discrete

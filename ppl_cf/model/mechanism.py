@@ -4,6 +4,7 @@ The model's own code turns the parents' values into a statement such as `Normal(
 from there. All noise is standard normal, so that every sampler works in one space.
 """
 
+from contextlib import suppress
 from functools import cached_property
 
 import pyro.distributions as dist
@@ -20,6 +21,7 @@ from ppl_cf.model.statements import Statement, has_valid_parameters
 
 _ROUNDING = 1e-12  # what undoing and redoing a quantile function adds, relative to the value
 _REPLAY_PRECISION = 1e-6  # relative to the spread; far below any error bar
+_MOST_SPREADS = 100  # or to the value in a long tail; an offset from 0 must not hide a miss
 
 
 class Mechanism:
@@ -51,6 +53,10 @@ class Mechanism:
             f"The noise of {self.site.name!r} cannot be recovered from its value. "
             "Write the site as a function of its parents and a noise site."
         )
+
+    def draw(self) -> torch.Tensor:
+        """A value from noise that nothing else will need."""
+        return self.forward(torch.randn(self.noise_shape(self.site), dtype=torch.float64))
 
     def misses(self, noise: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:
         """Where replaying abducted noise fails to give the value back. None if it cannot fail."""
@@ -101,6 +107,12 @@ class ByQuantile(Mechanism):
         # A value on the edge of the support, or past all that float64 can tell apart, has no finite noise.
         return noise if is_all_finite(noise) else noise.nan_to_num(0.0, FARTHEST_NOISE, -FARTHEST_NOISE)
 
+    def draw(self) -> torch.Tensor:
+        if self.site.has_slow_quantiles:
+            with suppress(RuntimeError, NotImplementedError):  # some samplers cannot be batched, or do not exist
+                return self._where_valid(self.statement.message["fn"].sample().double())
+        return super().draw()
+
     def misses(self, noise: torch.Tensor, value: torch.Tensor) -> torch.Tensor | None:
         if type(self.statement.fn) is dist.Normal:
             return None
@@ -109,8 +121,10 @@ class ByQuantile(Mechanism):
         missed = gap > _ROUNDING * value.abs()
         if is_always(~missed):
             return missed
+        if self.site.discrete:
+            return gap > precision
         spread = (self.forward(torch.ones_like(noise)) - self.forward(-torch.ones_like(noise))).abs()
-        return missed & (gap > precision * (1 if self.site.discrete else spread + value.abs().minimum(100 * spread)))
+        return missed & (gap > precision * (spread + value.abs().minimum(_MOST_SPREADS * spread)))
 
 
 class Monotone(Mechanism):

@@ -20,6 +20,7 @@ from ppl_cf.model.provenance import NONE, STRAY_RANDOMNESS, Provenance, Sources
 from ppl_cf.model.statements import Intercept, Kind, Statement, has_valid_parameters
 
 _REPLAYS = 8
+_MANY_CELLS = 1000
 _HOLD_ONLY_TENSORS = (dist.Bernoulli, dist.Categorical, dist.Normal)
 
 
@@ -65,6 +66,11 @@ class Site:
     def edges(self) -> torch.Tensor:
         """The edges of its `probs`, worked out once."""
         return edges(torch.tensor(self.probs))
+
+    @property
+    def has_slow_quantiles(self) -> bool:
+        """Whether each unit needs a sum or an integral of its own, which a plain draw does without."""
+        return self.cells >= _MANY_CELLS and bool(self.parents)
 
     def is_news(self, fn: Any) -> bool:
         """Whether reading has yet to see such a distribution here."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyro
@@ -25,6 +25,11 @@ EXPLORING_RUNS = 48
 MAX_SLOW_SITE_VISITS = 400_000  # some tens of seconds, for a model that cannot be batched
 _PROBING_RUNS = 400
 _CELLS_PER_CHUNK = 2**22
+
+
+class Responses(NamedTuple):
+    mechanisms: Tensors  # what each gives, or its distribution
+    observations: Tensors
 
 
 class Structure:
@@ -191,13 +196,18 @@ class Structure:
         return {name: frozenset(causes) & self.sites[name].controls for name, causes in found.items()}
 
     def _respond_to(self, held: Tensors) -> Tensors:
-        """What each mechanism gives, or its distribution, when every site is held at a value."""
-        responses = {}
+        return self.responses(held).mechanisms
+
+    def responses(self, held: Tensors, program: Program | None = None) -> Responses:
+        """Run the program, or a variant of it, with every site held at a value."""
+        responses, observations = {}, {}
 
         def hold(statement: Statement) -> torch.Tensor:
             name, fn, site = statement.name, statement.fn, self.sites.get(statement.name)
             if site is None:
                 raise KeyError(name)
+            if site.observed:
+                observations[name] = statement.fixed
             if statement.kind != "random":
                 responses[name] = statement.computed if statement.kind == "deterministic" else statement.log_factor
             elif site.categories:
@@ -207,8 +217,8 @@ class Structure:
             return held[name].clone()
 
         with torch.no_grad(), Intercept(hold):
-            self.program()
-        return responses
+            (program or self.program)()
+        return Responses(responses, observations)
 
 
 def _response(site: Site, statement: Statement, value: torch.Tensor, is_drawn: bool) -> torch.Tensor:

@@ -181,7 +181,7 @@ class Mechanisms(Intercept):
         if fixed is not None and name in self.complete:
             value = fixed
         else:
-            value = mechanism.forward(self._noise(name))
+            value = mechanism.forward(self._noise(name)) if problem.has_noise(name) else mechanism.draw()
             if name in self.inputs.settings:
                 earlier = self.inputs.settings[name], self.inputs.responses[name]
                 value = as_before(site, value, self.run.setting[name], *earlier)

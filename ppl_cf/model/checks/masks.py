@@ -7,6 +7,7 @@ import torch
 from ppl_cf.errors import ModelError, listing
 from ppl_cf.model.distributions import scoring
 from ppl_cf.model.program import Tensors, blame_model
+from ppl_cf.model.reader import Site
 from ppl_cf.model.statements import Intercept, Statement
 from ppl_cf.model.structure import Structure, reach
 
@@ -32,6 +33,14 @@ def check_masked_priors(structure: Structure, known: Collection[str], evidence: 
         )
 
 
+def _another_value(site: Site, statement: Statement) -> torch.Tensor:
+    """A flat prior gives rare values the same chance as common ones."""
+    value = statement.message["fn"].sample()
+    if not site.discrete or site.event_dim:
+        return value
+    return torch.randint_like(value, site.categories) if site.categories else value + torch.randint_like(value, 2)
+
+
 def _is_read(structure: Structure, names: Collection[str], evidence: Collection[str]) -> bool:
     """Whether any density that counts, or any observed mechanism, responds when the masked values are redrawn."""
     held: Tensors = {}
@@ -52,7 +61,7 @@ def _is_read(structure: Structure, names: Collection[str], evidence: Collection[
                 held[site.name] = site.example if site.observed else message["fn"].sample()
             value, counts = held[site.name], statement.unmasked(site.shape) | (site.name in evidence)
             if redraw and site.name in names:
-                value = torch.where(statement.unmasked(site.shape), value, message["fn"].sample())
+                value = torch.where(statement.unmasked(site.shape), value, _another_value(site, statement))
             density = scoring.log_prob(statement.fn, 1.0 * value)
             found[site.name] = torch.where(counts.reshape(*site.batch_shape, -1).any(-1), density, 0.0)
             return value.clone()

@@ -1,6 +1,6 @@
 """The quantiles of a distribution that is made from others, from theirs."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import pyro.distributions as dist
@@ -119,10 +119,13 @@ def either(fn: Any, first: Any, second: Any) -> Quantiles:
 def zero_inflated(fn: Any, base: Any) -> Quantiles:
     gate, rest = scoring.gates(fn)
 
+    @cache
     def around_zero() -> tuple[Tensor, Tensor]:
-        """The probabilities of a negative and of a positive value."""
+        """The base's probabilities of a negative and of a positive value."""
+        zero = torch.zeros((), dtype=torch.float64)
         with torch.no_grad():
-            zero = torch.zeros((), dtype=torch.float64)
+            if isinstance(fn.base_dist, td.Poisson | td.NegativeBinomial):  # the usual bases, and quicker
+                return zero, -scoring.log_prob(fn.base_dist, zero).expm1()
             return Tails.at(base.noise(zero, _START)).below, Tails.at(base.noise(zero, _END)).above
 
     def value(noise: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch import distributions as td
 from torch.special import ndtri
 
+from ppl_cf.model.distributions import incomplete
 from ppl_cf.model.distributions.elementwise import elementwise
 from ppl_cf.model.distributions.noise import (
     EPS,
@@ -24,7 +25,6 @@ from ppl_cf.model.distributions.noise import (
 )
 
 _RIGHT_ANGLE = math.pi / 2
-_UPPER_TAIL = 3.0  # the noise beyond which a probability is measured from above, to keep 13 digits
 
 
 def _decaying(exponent: Tensor) -> Tails:
@@ -82,17 +82,17 @@ def kumaraswamy(a: Tensor, b: Tensor) -> Quantiles:
 
 def gamma(shape: Tensor) -> Quantiles:
     density = partial(td.Gamma, shape, 1.0, validate_args=False)
-    return _special(partial(_quantile, "gamma"), partial(_noise, "gamma"), density, (shape,), (TINY, math.inf))
+    return _special(incomplete.gamma_quantile, incomplete.gamma_noise, density, (shape,), (TINY, math.inf))
 
 
 def beta(a: Tensor, b: Tensor) -> Quantiles:
     density = partial(td.Beta, a, b, validate_args=False)
-    return _special(partial(_quantile, "beta"), partial(_noise, "beta"), density, (a, b), (TINY, 1 - EPS / 2))
+    return _special(incomplete.beta_quantile, incomplete.beta_noise, density, (a, b), (TINY, 1 - EPS / 2))
 
 
 def student_t(df: Tensor) -> Quantiles:
     density = partial(td.StudentT, df, validate_args=False)
-    return _special(_t_quantile, _t_noise, density, (df,), (-math.inf, math.inf))
+    return _special(incomplete.t_quantile, incomplete.t_noise, density, (df,), (-math.inf, math.inf))
 
 
 def beta_odds(a: Tensor, b: Tensor) -> Quantiles:
@@ -147,38 +147,3 @@ def _special(
         return with_implicit_gradient(found, given, noise, lambda x: density().log_prob(x))
 
     return Quantiles(value, noise)
-
-
-# SciPy is imported on first use, since most models need none of it.
-
-
-def _quantile(family: str, noise: np.ndarray, *shapes: np.ndarray) -> np.ndarray:
-    """Invert the incomplete gamma or beta function."""
-    from scipy import special
-
-    value = getattr(special, f"{family}incinv")(*shapes, special.ndtr(noise))
-    far = np.flatnonzero(noise > _UPPER_TAIL)
-    value[far] = getattr(special, f"{family}inccinv")(*(shape[far] for shape in shapes), special.ndtr(-noise[far]))
-    return value
-
-
-def _noise(family: str, value: np.ndarray, *shapes: np.ndarray) -> np.ndarray:
-    from scipy import special
-
-    value = value.clip(0, 1 if family == "beta" else None)
-    noise = special.ndtri(getattr(special, f"{family}inc")(*shapes, value))
-    far = np.flatnonzero(noise > _UPPER_TAIL)
-    noise[far] = -special.ndtri(getattr(special, f"{family}incc")(*(shape[far] for shape in shapes), value[far]))
-    return noise
-
-
-def _t_quantile(noise: np.ndarray, df: np.ndarray) -> np.ndarray:
-    from scipy import special
-
-    return np.copysign(special.stdtrit(df, special.ndtr(-np.abs(noise))), noise)
-
-
-def _t_noise(value: np.ndarray, df: np.ndarray) -> np.ndarray:
-    from scipy import special
-
-    return np.copysign(special.ndtri(special.stdtr(df, -np.abs(value))), value)

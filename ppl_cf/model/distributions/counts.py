@@ -11,6 +11,7 @@ from torch import Tensor
 from ppl_cf.errors import TooLargeError
 from ppl_cf.model.distributions.elementwise import elementwise
 from ppl_cf.model.distributions.finite import is_customised, listed
+from ppl_cf.model.distributions.incomplete import lower_gamma
 from ppl_cf.model.distributions.noise import FARTHEST_NOISE, Quantiles
 from ppl_cf.model.program import is_always
 
@@ -80,7 +81,7 @@ def _count(tail: Tail, moments: Callable[..., tuple], *parameters: Tensor) -> Qu
     parameters = tuple(parameter.detach() for parameter in parameters)
     return Quantiles(
         lambda noise: elementwise(partial(_quantile, tail, moments), noise.detach(), *parameters),
-        lambda value, spare: elementwise(partial(_noise, tail), value.detach(), spare.detach(), *parameters),
+        lambda value, spare: elementwise(partial(_noise, tail, moments), value.detach(), spare.detach(), *parameters),
     )
 
 
@@ -108,23 +109,24 @@ def _quantile(tail: Tail, moments: Callable[..., tuple], noise: np.ndarray, *par
     return value
 
 
-def _noise(tail: Tail, value: np.ndarray, spare: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+def _noise(
+    tail: Tail, moments: Callable[..., tuple], value: np.ndarray, spare: np.ndarray, *parameters: np.ndarray
+) -> np.ndarray:
     from scipy.special import ndtr, ndtri
 
     def beyond(count: np.ndarray, upper: np.ndarray) -> np.ndarray:
         return np.where(count < 0, upper, tail(count.clip(min=0), upper, *parameters))
 
-    previous = np.ceil(value) - 1
-    upper = beyond(previous, np.zeros(len(value), dtype=bool)) > 0.5
-    start, end = beyond(previous, upper), beyond(np.floor(value), upper)
+    upper = value > moments(*parameters)[0]
+    start, end = beyond(np.ceil(value) - 1, upper), beyond(np.floor(value), upper)
     return np.where(upper, -1, 1) * ndtri(start * ndtr(-spare) + end * ndtr(spare))
 
 
 def _poisson_tail(count: np.ndarray, upper: np.ndarray, rate: np.ndarray) -> np.ndarray:
-    from scipy.special import gammainc, gammaincc
+    from scipy.special import gammaincc
 
     found = np.empty(len(count))
-    for function, side in ((gammainc, np.flatnonzero(upper)), (gammaincc, np.flatnonzero(~upper))):
+    for function, side in ((lower_gamma, np.flatnonzero(upper)), (gammaincc, np.flatnonzero(~upper))):
         found[side] = function(count[side] + 1, rate[side])
     return found
 
