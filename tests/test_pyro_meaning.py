@@ -173,7 +173,9 @@ def test_a_layer_that_draws_is_refused_until_it_is_in_evaluation_mode(kind):
     assert cf.SCM(story).query("y(x=1)").mean == pytest.approx(layer(-TABLE)[0].flatten()[0].item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("data", [1.5, [1.0, 2.0], np.array([1.0, 2.0]), pd.Series([1.0, 2.0])], ids=type)
+@pytest.mark.parametrize(
+    "data", [1.5, 3, [1.0, 2.0], np.ones(2), np.array([1.0, 2.0]), pd.Series([1.0, 2.0])], ids=type
+)
 @pytest.mark.parametrize("as_argument", [False, True])
 def test_data_that_go_round_their_site_outside_torch(data, as_argument):
     def story(dose=data, baseline=0.5, goes_round=True):
@@ -183,6 +185,19 @@ def test_data_that_go_round_their_site_outside_torch(data, as_argument):
     with pytest.raises(cf.ModelError, match="may read the data"):
         cf.SCM(story, model_args=(data,) * as_argument).query("y(x=0)")
     assert_close(cf.SCM(story, model_kwargs={"goes_round": False}).query("y(x=0)", seed=0), 0.5)
+
+
+def test_data_that_an_object_holds_go_round_their_site():
+    class Trial:
+        def __init__(self):
+            self.frame = FRAME
+
+        def story(self):
+            normal("x", torch.zeros(3), obs=torch.tensor(self.frame["x"].tolist()))
+            normal("y", torch.tensor(self.frame.sum(axis=1).tolist()))
+
+    with pytest.raises(cf.ModelError, match="may read the data"):
+        cf.SCM(Trial().story).query("y(x=0)")
 
 
 def test_a_site_that_only_records_a_value_cannot_be_set():

@@ -254,8 +254,9 @@ def pose(structure: Structure, question: Question, noise: Noise, also: Sequence[
     variables = [variable for term in (*events, question.target) for variable in all_variables(term)]
     strict = scope_of(variables)
     _check_noise_can_be_carried(structure, strict, noise)
+    carried = _carried(structure, strict)
     if also and any(
-        _kind(site, noise) is None or not _has_noise(site)
+        _kind(site, noise) is None or not _has_noise(site) or (site.has_slow_quantiles and site not in carried)
         for site in _carried(structure, scope_of([*variables, *also]))
     ):
         also = ()
