@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.special import logsumexp
 
+from ppl_cf.deadline import check_time
 from ppl_cf.inference.taped.tape import Tape
 
 _RESAMPLE_BELOW = 0.5  # the usual share of effective particles
@@ -18,7 +19,6 @@ _PROTECTED_SHARE = 0.25  # of the particles, split evenly among the strata whate
 class Stage(NamedTuple):
     """The slots that one site's evidence adds to those of the stages before."""
 
-    name: str
     slots: list[int]
     reads: list[int]  # from earlier stages
     noises: list[int]
@@ -39,7 +39,7 @@ class Paths(NamedTuple):
     values: dict[int, torch.Tensor]  # by slot, with the islands laid end to end
     origins: np.ndarray  # by island and draw: the first particle that it descends from
     log_evidence: np.ndarray
-    broken: str | None  # a site whose density was not a number
+    is_broken: bool  # whether a living particle met a density that was not a number
 
 
 class Filter:
@@ -47,14 +47,12 @@ class Filter:
         self.tape, self.stages = tape, list[Stage]()
         self.made: dict[int, int] = {}  # by slot: the stage that makes it
         self.last_read: dict[int, int] = {}
-        for at, (name, weights) in enumerate(groupby(tape.weights, lambda weight: weight.name)):
+        for at, (_, weights) in enumerate(groupby(tape.weights, lambda weight: weight.turn)):
             wanted = [weight.slot for weight in weights]
             new = [slot for slot in tape.leading_to(wanted, self.made) if slot not in tape.constants]
             slots = [slot for slot in new if slot in tape.nodes]
             reads = {parent: at for slot in slots for parent in tape.nodes[slot].inputs if parent in self.made}
-            self.stages.append(
-                Stage(name, slots, list(reads), [slot for slot in new if slot not in tape.nodes], wanted)
-            )
+            self.stages.append(Stage(slots, list(reads), [slot for slot in new if slot not in tape.nodes], wanted))
             self.last_read |= reads
             self.made |= dict.fromkeys(new, at)
 
@@ -94,12 +92,12 @@ class Filter:
                 return start.noise[slot].reshape(size)[swarm.origins]
             return rng.standard_normal(size) if widths is None else (rng.standard_normal(size).T * widths).T
 
-        swarm, broken = _Swarm(np.zeros(shape), np.arange(shape[0] * shape[1]), start), None
+        swarm, is_broken = _Swarm(np.zeros(shape), np.arange(shape[0] * shape[1]), start), False
         for at, (values, increment) in enumerate(self._increments(swarm.state, swarm.origins.size, noise, wanted)):
             increment = increment.reshape(shape)
             if not np.isfinite(increment.sum()):
                 invalid = ~(increment < np.inf)
-                broken = broken or (self.stages[at].name if (swarm.log_weight[invalid] > -np.inf).any() else None)
+                is_broken |= bool((swarm.log_weight[invalid] > -np.inf).any())
                 increment = np.where(invalid, -np.inf, increment)
             swarm.log_weight += increment if powers is None else increment * powers[:, None]
             if start.noise:  # bit by bit, so that resampling does not undo the proposal before the evidence is in
@@ -110,13 +108,14 @@ class Filter:
             tick()
         log_evidence = logsumexp(swarm.log_weight, axis=1) - np.log(shape[1])
         values, origins = swarm.trace_back(draws, rng)
-        return Paths(values, origins.reshape(-1, draws), log_evidence, broken)
+        return Paths(values, origins.reshape(-1, draws), log_evidence, is_broken)
 
     def _increments(
         self, state: dict[int, torch.Tensor], count: int, noise: Callable, wanted: Collection[int] = ()
     ) -> Iterator[tuple[dict[int, torch.Tensor], np.ndarray]]:
         """For each stage, its wanted slots and its log weights. `state` holds what later stages will read."""
         for at, stage in enumerate(self.stages):
+            check_time()
             inputs = [state[slot] if self.last_read[slot] > at else state.pop(slot) for slot in stage.reads]
             inputs += [torch.from_numpy(noise(slot, (count, *self.tape.examples[slot].shape))) for slot in stage.noises]
             kept = [slot for slot in (*stage.noises, *stage.slots) if slot in self.last_read or slot in wanted]

@@ -59,7 +59,7 @@ def _dense_metric(states: State, scale: np.ndarray) -> Metric:
 
 def _widest(states: State, metric: Metric) -> float:
     """The standard deviation along the widest direction that a metric leaves."""
-    whitened = metric.whiten(states.position - states.position.mean(axis=(0, 1)))
+    whitened = metric.whiten(states.position)
     # Half of the chains find the direction and the others measure it, or chance alone would make it wide.
     finders, measurers = (whitened[:, half::2].reshape(-1, whitened.shape[-1]) for half in (0, 1))
     direction = np.ones(whitened.shape[-1])
@@ -114,6 +114,8 @@ class Chains:
 
     def learn(self, states: State) -> None:
         """Fit the metric, and make paths long enough for the widest direction that it leaves."""
+        # About each chain's own centre, since the way from one mode to another says nothing of either's shape.
+        states = State(*(array - array.mean(axis=0) for array in states))
         self.metric, size = diagonal_metric(states), states.position.shape[-1]
         width = _widest(states, self.metric)
         if width > _ROUND_ENOUGH and size <= min(_MOST_DENSE, states.log_density.size / 2):

@@ -30,6 +30,8 @@ _LAG = 6  # spreads of the log density; chance puts no chain this far behind
 _SLOPE = 10  # a gradient this many times its own spread points one way all the time
 _HOPELESS = 1.5  # in log mass for each dimension; more than the correlations that its estimate ignores could make up
 _MOST_RHAT = 1.1  # over thousands of coordinates, in chains this short, chance alone reaches 1.05
+_PROGRESS = 0.8  # chains that mix at all halve the excess of R-hat when they run twice as long
+_FAR_APART = 1.5
 _FARTHEST_CHAIN = 2.5  # standard deviations from the others, in the mean of any coordinate
 _MOST_DIVERGENT = 0.002  # the share of moves
 _CAUTIOUS_ACCEPTANCE = 0.95  # Stan's usual remedy for divergences
@@ -100,7 +102,10 @@ class _Run:
         self.r_hats.append(self.r_hat)
         self.diverges = chains.divergences > _MOST_DIVERGENT * self.states.log_density.size
         self.fault = self._fault()
-        is_stuck = len(self.r_hats) > 2 and (self.diverges or self.r_hat - 1 > 0.8 * (self.r_hats[-2] - 1))
+        is_no_better = len(self.r_hats) > 1 and self.r_hat - 1 > _PROGRESS * (self.r_hats[-2] - 1)
+        is_stuck = (is_no_better and self.r_hat > _FAR_APART) or (
+            len(self.r_hats) > 2 and (is_no_better or self.diverges)
+        )
         is_spent = (chains.leaps + 2 * (chains.leaps - before)) * self.cost > _MOST_WORK
         self.is_last = is_spent or (is_stuck and self.fault is not None)
         if self.diverges:

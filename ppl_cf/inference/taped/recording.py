@@ -18,9 +18,9 @@ from torch.overrides import TorchFunctionMode
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.running.handlers import Finished
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.taped.rewriting import meet_evidence
+from ppl_cf.inference.taped.rewriting import Seen, meet_evidence
 from ppl_cf.inference.taped.skeleton import Skeleton, rebuild, take_apart
-from ppl_cf.inference.taped.tape import Latent, Law, Tape, Untaped, as_the_model_sees
+from ppl_cf.inference.taped.tape import Latent, Law, Tape, Untaped, as_the_model_sees, stack
 from ppl_cf.model.mechanism import random_mechanism
 from ppl_cf.model.reader import Site
 from ppl_cf.model.statements import Intercept, Statement
@@ -32,23 +32,23 @@ _ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torc
 def record(problem: Problem, group: int) -> Tape:
     """The tape for one row of evidence and one posterior draw."""
     if problem.structure.opaque or not problem.structure.batched:
-        raise Untaped("the model passes its values through plain Python, so its steps may differ from run to run")
+        raise Untaped("the model runs only one unit at a time")
     evidence = {name: torch.tensor(rows[0]) for name, rows in problem.evidence_of(np.array([group])).items()}
-    recorder = _Recorder(problem, evidence)
+    recorder = _Recorder(problem)
     with torch.no_grad(), suppress(Finished), recorder, Intercept(recorder.visit):
         pyro.condition(problem.structure.program, data=evidence)()
 
     tape = recorder.tape
-    used = set(tape.leading_to([*(weight.slot for weight in tape.weights), *recorder.computed]))
+    used = set(tape.leading_to([*(weight.slot for weight in tape.weights), *(seen.slot for seen in recorder.computed)]))
     if gaps := [name for slot, name in recorder.with_gaps.items() if slot in used]:
         raise Untaped(f"{gaps[0]!r} is observed only in part, and other evidence depends on the rest")
-    tape.nodes = {slot: node for slot, node in tape.nodes.items() if slot in used}
-    tape.latents = {name: latent for name, latent in tape.latents.items() if latent.value in used}
+    tape.keep_only(used)
     targets = problem.rows_of(problem.solving.targets, np.array([group]))
     meet_evidence(tape, recorder.computed, {name for name, target in targets.items() if not np.isnan(target).any()})
+    tape.keep_only(set(tape.leading_to(weight.slot for weight in tape.weights)))
     if not tape.latents:
         raise Untaped("the evidence leaves no noise to search for")
-    tape.weights.sort(key=lambda weight: problem.order[weight.name])
+    tape.weights.sort()
     return tape
 
 
@@ -71,11 +71,11 @@ class _Call:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, problem: Problem, evidence: dict[str, torch.Tensor]) -> None:
+    def __init__(self, problem: Problem) -> None:
         super().__init__()
-        self.problem, self.evidence, self.tape = problem, evidence, Tape()
+        self.problem, self.tape = problem, Tape()
         self.remaining = set(problem.scope.needed[FACTUAL])
-        self.computed: dict[int, list[tuple[str, torch.Tensor]]] = {}  # the evidence on deterministic sites, by slot
+        self.computed: list[Seen] = []
         self.with_gaps: dict[int, str] = {}
         self._slots: dict[int, int] = {}  # by the id of a tensor that depends on an unknown site
         self._constants: dict[int, int] = {}
@@ -88,25 +88,24 @@ class _Recorder(TorchFunctionMode):
         self.remaining.discard(site.name)
         if statement.kind == "factor":
             if site.name in self.problem.scored and id(total := statement.log_factor.sum()) in self._slots:
-                self.tape.weigh(site.name, self._slots[id(total)], is_score=True)
+                self.tape.weigh(slot := self._slots[id(total)], turn=slot, is_score=True)
             return site.example
         computed = statement.computed if statement.kind == "deterministic" else None
         self.__exit__(None, None, None)  # what follows is not the model's work
         try:
-            return self._random(site, statement) if computed is None else self._deterministic(site, computed)
+            return self._random(site, statement) if computed is None else self._deterministic(statement, computed)
         finally:
             self.__enter__()
 
-    def _deterministic(self, site: Site, computed: torch.Tensor) -> torch.Tensor:
-        slot, seen = self._slots.get(id(computed)), self.evidence.get(site.name)
+    def _deterministic(self, statement: Statement, computed: torch.Tensor) -> torch.Tensor:
+        name, slot = statement.name, self._slots.get(id(computed))
+        seen = statement.fixed if name in self.problem.evidence else None
         if slot is None:
             return computed.clone()
         if seen is None or seen.isnan().all():
             return self._bind(computed.clone(), slot)
-        if seen.isnan().any():
-            raise Untaped(f"the deterministic site {site.name!r} is observed only in part")
-        self.computed.setdefault(slot, []).append((site.name, seen))
-        return seen.to(computed.dtype, copy=True)
+        self.computed.append(Seen(name, slot, seen))
+        return self._bind(computed.clone(), slot) if seen.isnan().any() else seen.to(computed.dtype, copy=True)
 
     def _random(self, site: Site, statement: Statement) -> torch.Tensor:
         tape, message = self.tape, statement.message
@@ -122,7 +121,7 @@ class _Recorder(TorchFunctionMode):
             )
             return self._bind(site.example.clone(), slot)
 
-        seen = self.evidence[site.name] if site.name in self.evidence else torch.tensor(site.observation)
+        seen = site.fixed(statement)
         gaps = None if site.name in self.problem.known else seen.isnan()
         seen = seen if gaps is None else torch.where(gaps, site.example, seen)
         if site.name in self.problem.scored and has_unknown_parents:
@@ -132,7 +131,7 @@ class _Recorder(TorchFunctionMode):
             else:
                 whole = tape.constant(~gaps.reshape(*site.batch_shape, -1).any(-1))
                 slot = tape.log_density(law.log_prob_where, (whole, *inputs), ("gaps", law.kind))
-            tape.weigh(site.name, slot, is_score=True)
+            tape.weigh(slot, turn=slot, is_score=True)
         value = as_the_model_sees(site, seen).clone()
         if gaps is not None and gaps.any():
             self.with_gaps[slot := tape.new_slot(value)] = site.name
@@ -188,6 +187,8 @@ class _Recorder(TorchFunctionMode):
         """A common operation in its one spelling, and its inputs. None for any other."""
         if name == "exp":
             return torch.exp, inputs
+        if name == "stack" and len(args) == 1:
+            return stack, inputs
         if name == "getitem" and type(args[1]) is int:
             return operator.getitem, [*inputs, self.tape.constant(torch.tensor(args[1]))]
         is_reflected = name.startswith("r")

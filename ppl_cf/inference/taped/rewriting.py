@@ -5,36 +5,57 @@ which disturbs only its neighbours, where moving the noise would disturb all tha
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from ppl_cf.inference.taped.tape import Latent, Node, Tape, Untaped
+from ppl_cf.inference.taped.tape import Latent, Node, Tape, Untaped, stack
 
 _NEAR = 1e-3  # of a whole number; the handlers have the last word on what is equal
 
 
-def meet_evidence(tape: Tape, computed: Mapping[int, list[tuple[str, torch.Tensor]]], dense: Container[str]) -> None:
+class Seen(NamedTuple):
+    """Evidence on a deterministic site, or on a part of it."""
+
+    name: str
+    slot: int
+    value: torch.Tensor
+
+
+def meet_evidence(tape: Tape, evidence: list[Seen], dense: Container[str]) -> None:
     """Weigh the evidence on deterministic sites.
 
     A noise is solved for if the site is among those that have a density. The others must match by chance.
     """
-    unmet = {slot: list(evidence) for slot, evidence in computed.items()}
-    claimed: set[int] = set()
-    for latent, chain in _chains(tape, computed, claimed) if computed else ():
-        if (evidence := unmet.get(chain[-1])) and evidence[0][0] in dense:
-            name, value = evidence.pop(0)
-            _invert(tape, latent, chain, name, claimed)
-            tape.constants[chain[-1]] = value.to(tape.examples[chain[-1]].dtype)
+    parts = [part for seen in evidence for part in _parts(tape, seen)]
+    unmet, claimed = {part.slot: part for part in parts}, set[int]()
+    if len(unmet) < len(parts) or any(part.value.isnan().any() for part in parts):
+        raise Untaped("a deterministic site is observed only in part, or repeats another")
+    for latent, chain in _chains(tape, set(unmet), claimed) if parts else ():
+        seen = unmet.get(chain[-1])
+        if seen and (seen.name in dense if latent.is_continuous else len(chain) == 1):
+            _invert(tape, latent, chain, claimed)
+            tape.constants[seen.slot] = unmet.pop(seen.slot).value.to(tape.examples[seen.slot].dtype)
             tape.solved[latent.site.name] = latent.value
-    for slot, evidence in unmet.items():
-        for name, value in evidence:
-            if name in dense or (value % 1).any():
-                raise Untaped(f"{name!r} is neither a whole number, nor a sum or a product with a noise of its own")
-            tape.weigh(name, tape.log_density(_log_match, (slot, tape.constant(value))))
+    for name, slot, value in unmet.values():
+        if name in dense or (value % 1).any():
+            raise Untaped(f"{name!r} is neither a whole number, nor a sum or a product with a noise of its own")
+        tape.weigh(tape.log_density(_log_match, (slot, tape.constant(value))), turn=slot)
+
+
+def _parts(tape: Tape, seen: Seen) -> list[Seen]:
+    """Evidence on a stack is evidence on each of its rows, which a filter can then meet one at a time."""
+    if seen.slot in tape.constants or seen.value.isnan().all():
+        return []
+    node = tape.nodes[seen.slot]
+    if node.function is not stack:
+        return [seen]
+    rows = zip(node.inputs, seen.value, strict=True)
+    return [part for slot, value in rows for part in _parts(tape, Seen(seen.name, slot, value))]
 
 
 class Form(Enum):
@@ -52,23 +73,23 @@ def as_density(tape: Tape, form: Form | None) -> tuple[Tape, dict[int, Constrain
     """
     density, claimed, inputs = tape.copy(), set[int](), dict[int, Constraint | None]()
     for latent, chain in _chains(density, (), claimed) if form is Form.CENTRED else ():
-        if latent.support is constraints.real and (chain := _up_to_the_past(tape, chain)):
-            _invert(density, latent, chain, latent.site.name, claimed)
+        if latent.is_continuous and latent.support is constraints.real and (chain := _up_to_the_past(tape, chain)):
+            _invert(density, latent, chain, claimed)
             inputs[chain[-1]] = constraints.real
-    for name, latent in list(density.latents.items()):
+    for latent in list(density.latents.values()):
         prefers_noise = form is Form.NON_CENTRED and tape.has_unknown_parents(latent)
         if form and latent.has_noise and (prefers_noise or latent.support is None):
-            density.weigh(name, density.log_density(_log_standard_normal, [latent.noise]))
+            density.weigh(density.log_density(_log_standard_normal, [latent.noise]), turn=latent.value)
             density.scores.append(density.log_prob(latent))
             inputs[latent.noise] = constraints.real
         else:
-            density.stop_drawing(latent, name)
+            density.stop_drawing(latent, turn=latent.value)
             inputs[latent.value] = latent.support
     return density, dict(sorted(inputs.items()))
 
 
 def _chains(tape: Tape, stops: Container[int], claimed: Container[int]) -> Iterator[tuple[Latent, list[int]]]:
-    """Each continuous site, last first, and the slots that it alone leads through by steps that can be undone."""
+    """Each latent site, last first, and the slots that it alone leads through by steps that can be undone."""
     readers = defaultdict(list)
     for slot, node in tape.nodes.items():
         for parent in node.inputs:
@@ -79,8 +100,7 @@ def _chains(tape: Tape, stops: Container[int], claimed: Container[int]) -> Itera
             if after[0] not in tape.nodes or not _can_undo(tape, chain[-1], after[0]):
                 break
             chain += after
-        if latent.is_continuous:
-            yield latent, chain
+        yield latent, chain
 
 
 def _can_undo(tape: Tape, before: int, after: int) -> bool:
@@ -116,23 +136,23 @@ def _is_never_zero(tape: Tape, slot: int) -> bool:
     return any(latent.value == slot and latent.is_continuous for latent in tape.latents.values())
 
 
-def _invert(tape: Tape, latent: Latent, chain: list[int], name: str, claimed: set[int]) -> None:
+def _invert(tape: Tape, latent: Latent, chain: list[int], claimed: set[int]) -> None:
     """Make the end of the chain an input, and compute the rest from it, with the Jacobian as a weight."""
     steps = [tape.nodes[slot] for slot in chain[1:]]
-    tape.stop_drawing(latent, name)
+    tape.stop_drawing(latent, turn=chain[-1])
     tape.nodes.pop(chain[-1], None)
     claimed.update(chain[1:])
     for before, after, (function, inputs, _) in zip(chain, chain[1:], steps, strict=False):
         inverse: tuple = (torch.log, (after,))
         if function is torch.exp:
-            tape.weigh(name, tape.log_density(_log_shrinkage, (after, after)))
+            tape.weigh(tape.log_density(_log_shrinkage, (after, after)), turn=chain[-1])
         elif function is torch.sub and inputs[1] == before:
             inverse = torch.sub, (inputs[0], after)
         else:
             other = _other(inputs, before)
             inverse = _INVERSE[function], (after, other)
             if function in _JACOBIAN:
-                tape.weigh(name, tape.log_density(_JACOBIAN[function], (other, after)))
+                tape.weigh(tape.log_density(_JACOBIAN[function], (other, after)), turn=chain[-1])
         tape.nodes[before] = Node(*inverse, kind=inverse[0])
 
 

@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from ppl_cf.errors import Error
-from ppl_cf.inference.estimate import Estimate
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
 from ppl_cf.inference.taped.density import Density
 from ppl_cf.inference.taped.filtering import Paths, effective_count
 from ppl_cf.inference.taped.statics import Statics
@@ -20,7 +20,8 @@ from ppl_cf.progress import expect
 ISLANDS = 32  # enough for their spread to give the error to within an eighth
 _DRAWS = 4096
 _PARTICLES = 512  # in each island, at first
-_MOST_WORK = 2**29  # particles times slots, in the largest filter: some tens of seconds
+_MOST_WORK = 2**26  # particles times noises, in the largest filter: up to a minute, for counts
+_LONGEST_SEARCH = 16  # times the first filter, while no particle at all fits
 _CELLS_PER_BATCH = 2**24
 _LEAST_AGREEMENT = 0.5  # the islands' effective share, when each is weighed by its estimate of the evidence
 
@@ -39,26 +40,38 @@ def plan(task: Task) -> Plan | Error:
 
 
 def smc(story: Story, bar: tqdm) -> Estimate:
+    """Filter again with more particles, and a better proposal for the static sites, until the diagnostics pass."""
     density, statics = Density(story.tape), Statics(story.filter)
     draws = -(-(story.request.num_samples or _DRAWS) // ISLANDS)
-    size = max(_PARTICLES, draws)
-    most = max(_MOST_WORK // (ISLANDS * sum(story.tape.examples[slot].numel() for slot in story.tape.nodes)), size)
+    size = first = max(_PARTICLES, draws)
+    most = max(_MOST_WORK // (ISLANDS * (story.tape.dimension + story.filter.widest)), first)
     while True:
         paths, points = _filter(story, statics, size, draws, bar)
-        agreement = effective_count(paths.log_evidence) / ISLANDS
+        found = np.isfinite(paths.log_evidence)
+        agree = effective_count(paths.log_evidence) >= _LEAST_AGREEMENT * ISLANDS
+        # The variance of the log evidence falls in proportion to the particles, and has to end below about 1.
+        is_hopeless = size > first and found.any() and paths.log_evidence[found].var() > 4 * most / size
+        is_last = size >= most or is_hopeless or (size >= _LONGEST_SEARCH * first and not found.any())
         growth = 4.0
-        if agreement >= _LEAST_AGREEMENT or size >= most:
-            lineages = sum(len(np.unique(origins)) for origins in paths.origins)
-            estimate = conclude(story, "smc", density.draws(density.blocks(paths.values)), paths.log_evidence, lineages)
-            if 0 < agreement < _LEAST_AGREEMENT:
-                reason = f"{ISLANDS} filters of {size:,} particles disagree on the probability of the evidence"
-                estimate = replace(estimate, failures={0: reason})
-            if not estimate.failures or size >= most:
-                return replace(estimate, per_group=estimate.per_group | {"num_particles": np.array([ISLANDS * size])})
+        if agree or is_last:
+            estimate = _estimate(story, density, paths, size, agree)
+            if is_last or estimate.failures.get(0, NO_DRAW_FITS) == NO_DRAW_FITS:
+                return estimate
             growth = np.clip(2 * story.least_ess / max(estimate.per_group["ess"][0], 1), 2, 8)
-        if (found := np.isfinite(paths.log_evidence)).sum() > ISLANDS // 2:
+        if found.sum() > ISLANDS // 2:
             statics.fit(points[np.repeat(found, draws)])
         size = int(min(growth * size, most))
+        if agree and story.problem.events:  # they are met last, by dropping draws
+            draws = min(int(growth * draws), _LONGEST_SEARCH * _PARTICLES)
+
+
+def _estimate(story: Story, density: Density, paths: Paths, size: int, agree: bool) -> Estimate:
+    lineages = sum(len(np.unique(origins)) for origins in paths.origins)
+    estimate = conclude(story, "smc", density.draws(density.blocks(paths.values)), paths.log_evidence, lineages)
+    if not agree and estimate.failures.get(0) != NO_DRAW_FITS:
+        reason = f"{ISLANDS} filters of {size:,} particles disagree on the probability of the evidence"
+        estimate = replace(estimate, failures={0: reason})
+    return replace(estimate, per_group=estimate.per_group | {"num_particles": np.array([ISLANDS * size])})
 
 
 def _filter(story: Story, statics: Statics, size: int, draws: int, bar: tqdm) -> tuple[Paths, np.ndarray]:
@@ -71,8 +84,8 @@ def _filter(story: Story, statics: Statics, size: int, draws: int, bar: tqdm) ->
     for islands in batches:
         start, noise = statics.propose((islands, size), story.rng)
         paths = story.filter.run((islands, size), draws, wanted, story.rng, start, tick=bar.update)
-        if paths.broken:
-            raise Untaped(f"the density at {paths.broken!r} is sometimes not a number")
+        if paths.is_broken:
+            raise Untaped("a site sometimes has invalid parameters, or no finite density")
         parts.append(paths)
         points.append(noise[paths.origins.ravel()])
     values = {slot: torch.cat([paths.values[slot] for paths in parts]) for slot in wanted}
@@ -80,4 +93,4 @@ def _filter(story: Story, statics: Statics, size: int, draws: int, bar: tqdm) ->
         np.vstack([part.origins for part in parts]),
         np.hstack([part.log_evidence for part in parts]),
     )
-    return Paths(values, origins, log_evidence, None), np.vstack(points)
+    return Paths(values, origins, log_evidence, is_broken=False), np.vstack(points)

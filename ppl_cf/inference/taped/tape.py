@@ -69,6 +69,10 @@ def as_the_model_sees(site: Site, value: torch.Tensor) -> torch.Tensor:
     return value.to(site.example.dtype)
 
 
+def stack(*rows: torch.Tensor) -> torch.Tensor:
+    return torch.stack(rows)
+
+
 class Latent(NamedTuple):
     """A random site that is not observed."""
 
@@ -97,9 +101,9 @@ class Latent(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """A slot with a log density, and the site that adds it."""
+    """A slot with a log density. It counts from the point where the run made the slot `turn`."""
 
-    name: str
+    turn: int
     slot: int
 
 
@@ -135,18 +139,22 @@ class Tape:
     def log_density(self, function: Callable, inputs: Iterable[int], kind: Hashable = None) -> int:
         return self.add(function, inputs, _LOG_DENSITY, kind)
 
-    def weigh(self, name: str, slot: int, is_score: bool = False) -> None:
-        self.weights.append(Weight(name, slot))
+    def weigh(self, slot: int, turn: int, is_score: bool = False) -> None:
+        self.weights.append(Weight(turn, slot))
         if is_score:
             self.scores.append(slot)
 
     def log_prob(self, latent: Latent) -> int:
         return self.log_density(latent.law.log_prob, (latent.value, *latent.parameters), latent.law.kind)
 
-    def stop_drawing(self, latent: Latent, name: str) -> None:
-        """Weigh a site's value by its density instead, at the turn of the site `name`."""
-        self.weigh(name, self.log_prob(latent), is_score=latent.has_noise)
+    def stop_drawing(self, latent: Latent, turn: int) -> None:
+        """Weigh a site's value by its density instead."""
+        self.weigh(self.log_prob(latent), turn, is_score=latent.has_noise)
         del self.nodes[latent.value], self.latents[latent.site.name]
+
+    def keep_only(self, slots: Container[int]) -> None:
+        self.nodes = {slot: node for slot, node in self.nodes.items() if slot in slots}
+        self.latents = {name: latent for name, latent in self.latents.items() if latent.value in slots}
 
     def has_unknown_parents(self, latent: Latent) -> bool:
         return any(slot not in self.constants for slot in latent.parameters)
