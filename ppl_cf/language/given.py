@@ -1,5 +1,6 @@
 """The observed values in `given=`: those of a dict or a table, and those that an event spells out."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -54,11 +55,10 @@ def read_values(given: Given, vocabulary: Vocabulary) -> tuple[list[Observation]
         observations = [spread_out(term, rows, vocabulary) for term, rows in columns.items()]
         return observations, given.index, [f"each of {len(given):,} rows"]
 
-    missing = {term for term, numbers in columns.items() if np.isnan(numbers).all()}
-    if missing and not isinstance(given, pd.Series):
-        names = [show(term) for term in columns if term in missing]
+    seen = [(term, numbers) for term, numbers in columns.items() if not _is_missing(numbers)]
+    if len(seen) < len(columns) and not isinstance(given, pd.Series):
+        names = [show(term) for term, numbers in columns.items() if _is_missing(numbers)]
         raise QueryError(f"given has no value for {listing(names)}. Leave out what was not observed.")
-    seen = [(term, numbers) for term, numbers in columns.items() if term not in missing]
     description = [
         f"{quote(term.name) if isinstance(term, Variable) else show(term)} == {vocabulary.show(site_of(term), numbers)}"
         for term, numbers in seen[:_MOST_SHOWN]
@@ -66,6 +66,10 @@ def read_values(given: Given, vocabulary: Vocabulary) -> tuple[list[Observation]
     if len(seen) > _MOST_SHOWN:
         description.append(f"{len(seen) - _MOST_SHOWN:,} more")
     return [spread_out(term, numbers[None], vocabulary) for term, numbers in seen], None, description
+
+
+def _is_missing(numbers: np.ndarray) -> bool:
+    return bool(np.isnan(numbers).all()) if numbers.ndim else math.isnan(numbers)  # much the quicker for one number
 
 
 def read_key(key: object, vocabulary: Vocabulary) -> Term:
@@ -84,13 +88,13 @@ def spread_out(key: Term, rows: np.ndarray, vocabulary: Vocabulary) -> Observati
     """Rows of values for a variable or for some of its elements, in the variable's shape."""
     if (shape := shape_of(key, vocabulary.shapes)) != rows.shape[1:]:
         rows = fit_shape(rows, show(key), shape, len(rows))
-    match key:
-        case Operation(Index() as index, (Variable() as variable,)):
-            whole = np.full((*vocabulary.shapes[variable.name], len(rows)), np.nan)
-            whole[index.key] = np.moveaxis(rows, 0, -1)
-            return Observation(variable, np.moveaxis(whole, -1, 0))
-    assert isinstance(key, Variable)
-    return Observation(key, rows)
+    if isinstance(key, Variable):
+        return Observation(key, rows)
+    assert isinstance(key, Operation) and isinstance(key.operator, Index)
+    variable = Variable(site_of(key))
+    whole = np.full((*vocabulary.shapes[variable.name], len(rows)), np.nan)
+    whole[key.operator.key] = np.moveaxis(rows, 0, -1)
+    return Observation(variable, np.moveaxis(whole, -1, 0))
 
 
 def as_observation(event: Term, vocabulary: Vocabulary, rows: int) -> Observation | None:

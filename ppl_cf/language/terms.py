@@ -182,7 +182,9 @@ def needs_mechanism(name: str, term: Term) -> bool:
     """Whether a site that is set to this value still has to be run: for some elements or particles, or to be read."""
     if isinstance(term, Policy):
         return name in term.reads
-    return isinstance(term, Supplied) or (isinstance(term, Constant) and bool(np.isnan(term.value).any()))
+    if isinstance(term, Constant) and isinstance(term.value, tuple):
+        return bool(np.isnan(term.value).any())
+    return isinstance(term, Supplied)
 
 
 def side_by_side(*values: np.ndarray) -> np.ndarray:

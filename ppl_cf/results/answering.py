@@ -103,7 +103,7 @@ def _factual_variables(question: Question) -> tuple[Variable, ...]:
 def _factual_names(session: Session, question: Question) -> list[str]:
     """The bare names in actions that a reader might take for their values in that world, which would differ."""
     sites, notes = session.structure.sites, dict[str, None]()
-    terms = (question.target, *question.events, *question.observed)
+    terms = (question.target, *question.events, *(variable for variable in question.observed if variable.world))
     for world in dict.fromkeys(variable.world for term in terms for variable in all_variables(term)):
         # `B=B` can only mean "held where it was".
         for name, value in (setting for setting in world if len(world) > 1 and setting[1] != Variable(setting[0])):

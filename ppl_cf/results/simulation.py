@@ -30,7 +30,7 @@ def simulate(session: Session, count: int, do: Do, given: Given, request: Reques
     """`count` units for each row of evidence. All that is random in them is chosen without a look at the action."""
     question, shapes = session.question("0", None, given), session.vocabulary.shapes
     total, width = count * question.rows, sum(map(math.prod, shapes.values()))
-    # The table, a copy of its largest column, and the particles that the units come from.
+    # The table, the columns that are converted from it, and the choice of each unit.
     check_memory(8 * total * (2 * width + 4), f"A table of {total:,} units", "Draw it in parts, with different seeds.")
     laws, rest = session.split_action(do)
     action = read_action(rest, session.vocabulary, question.index)
