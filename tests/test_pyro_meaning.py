@@ -1,5 +1,8 @@
 """Statements whose meaning in Pyro is easy to mistake: masks, data beside `obs=`, `Predictive`, and hidden draws."""
 
+from collections import namedtuple
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -198,6 +201,16 @@ def test_data_that_an_object_holds_go_round_their_site():
 
     with pytest.raises(cf.ModelError, match="may read the data"):
         cf.SCM(Trial().story).query("y(x=0)")
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace, namedtuple("Row", "dose")])
+def test_data_in_a_list_of_records_go_round_their_site(holder):
+    def story(rows):
+        normal("x", obs=torch.tensor(rows[0].dose))
+        normal("y", 2 * rows[0].dose)
+
+    with pytest.raises(cf.ModelError, match="may read the data"):
+        cf.SCM(story, model_args=([holder(dose=1.5)],)).query("y(x=0)")
 
 
 def test_a_site_that_only_records_a_value_cannot_be_set():

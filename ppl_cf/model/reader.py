@@ -21,7 +21,7 @@ from ppl_cf.model.statements import Intercept, Kind, Statement, has_valid_parame
 
 _REPLAYS = 8
 _MANY_CELLS = 1000
-_HOLD_ONLY_TENSORS = (dist.Bernoulli, dist.Categorical, dist.Normal)
+HOLD_ONLY_TENSORS = (dist.Bernoulli, dist.Categorical, dist.Normal)
 
 
 @dataclass(eq=False)
@@ -202,7 +202,7 @@ class Reader:
         site.controls |= tracker.escaped
         if statement.kind != "random":
             tracker.watch([statement.fn.v if statement.kind == "deterministic" else statement.fn.log_factor])
-        if statement.kind != "random" or type(fn) in _HOLD_ONLY_TENSORS:
+        if statement.kind != "random" or type(fn) in HOLD_ONLY_TENSORS:
             site.inputs |= tracker.sources(vars(fn).values())
         else:
             site.inputs |= _sources_of_density(statement, site, tracker)
@@ -315,7 +315,7 @@ def _note_distribution(site: Site, fn: Any) -> None:
         )
     site.make_ups |= {scoring.make_up(fn)}
     site.categories = site.categories if categories else 0
-    if type(fn) not in _HOLD_ONLY_TENSORS:
+    if type(fn) not in HOLD_ONLY_TENSORS:
         law = checked_quantiles(fn)
         site.has_quantiles &= law is not None
         site.cells = max(site.cells, law.cells if law and not site.categories else 1)

@@ -63,8 +63,9 @@ def _nudged(value: Any, seen: set[float], depth: int = 0) -> Iterator[Any]:
         yield _turned(np.array(value)).tolist()
     elif depth > _DEEPEST:
         return
-    elif type(value) is tuple:
-        yield from ((*value[:at], new, *value[at + 1 :]) for at, old in enumerate(value) for new in inner(old))
+    elif type(value) in (tuple, list) or hasattr(type(value), "_make"):
+        rebuild = getattr(type(value), "_make", type(value))  # a named tuple has its own way
+        yield from (rebuild((*value[:at], new, *value[at + 1 :])) for at, old in enumerate(value) for new in inner(old))
     elif type(value) is dict:
         yield from (value | {key: new} for key, old in value.items() for new in inner(old))
     elif isinstance(value, types.MethodType):
@@ -81,8 +82,13 @@ def _nudged(value: Any, seen: set[float], depth: int = 0) -> Iterator[Any]:
         hasattr(value, "__dict__") and not type(value).__module__.startswith(_LIBRARIES) and not isinstance(value, type)
     ):
         for attributes in inner(vars(value)):
-            with suppress(TypeError):  # it is built on a compiled class
-                vars(twin := object.__new__(type(value))).update(attributes)
+            with suppress(TypeError):  # it cannot be made without arguments
+                blank = (
+                    types.SimpleNamespace
+                    if type(value) is types.SimpleNamespace
+                    else partial(object.__new__, type(value))
+                )
+                vars(twin := blank()).update(attributes)
                 yield twin
 
 

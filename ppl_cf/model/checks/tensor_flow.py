@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import torch
 from numpy.lib.array_utils import byte_bounds
 from torch.overrides import TorchFunctionMode
 
 from ppl_cf.model.program import blame_model
 from ppl_cf.model.provenance import METADATA, arguments_read
+from ppl_cf.model.reader import HOLD_ONLY_TENSORS
 from ppl_cf.model.statements import Intercept, Statement
 from ppl_cf.model.structure import Structure
 
@@ -82,6 +84,8 @@ class _DataFlow(TorchFunctionMode):
 
     def read_by(self, fn: Any, value: torch.Tensor) -> Data:
         """The data behind a distribution, which may keep its parameters anywhere that its density looks."""
+        if type(fn) in (*HOLD_ONLY_TENSORS, dist.Delta):
+            return self.escaped | self.reads(vars(fn).values())
         escaped, value, self._is_looking = self.escaped, self.as_site(value), True
         density = None
         with suppress(NotImplementedError, KeyError):  # it has none
