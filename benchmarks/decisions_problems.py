@@ -1,9 +1,10 @@
-"""Tables with a dose whose true response curves are known."""
+"""Tables whose truth is known: response curves to a dose, effects by row, and the strength of a hidden confounder."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 
 GRID = np.linspace(0.05, 0.95, 19)
@@ -71,3 +72,27 @@ def ihdp_dose(folder, split):
     test = data["is_test"][split]
     x, dose, y = (data[name][~test] for name in "xty")
     return DoseProblem(x, dose, y, data["x"][test], data["t_grid"], data["mu"][test])
+
+
+def observational(rng, rows, slope, clusters=None):
+    """A confounded table and each row's effect. Clusters share part of a covariate, and of each arm's noise."""
+    x, cluster = rng.normal(size=(5, rows)), rng.integers(clusters or 1, size=rows)
+    shared = rng.normal(size=(3, clusters))[:, cluster] if clusters else np.zeros((3, rows))
+    x[2] += shared[2]
+    t, effect = rng.random(rows) < expit(0.6 * x[0] - 0.4 * x[1]), 1 + slope * (x[0] + x[2])
+    y = x[0] + np.sin(2 * x[1]) + t * effect + rng.normal(size=rows) + 0.5 * np.where(t, *shared[:2])
+    table = pd.DataFrame(x.T).add_prefix("x").assign(t=t * 1, y=y)
+    return table.assign(cluster=cluster) if clusters else table, effect
+
+
+def hidden_confounder(rng, rows, strength):
+    """A table that lacks a coin's toss which moves both treatment and outcome; the effect; and the toss's shares."""
+    x, toss = rng.normal(size=(2, rows)), rng.choice([-1, 1], rows)
+    chances = expit(0.5 * x[0] + strength * np.array([[-1], [1]]))  # for each side of the coin
+    t = rng.random(rows) < np.where(toss > 0, chances[1], chances[0])
+    y = x[0] + np.abs(x[1]) + t + strength * toss + rng.normal(size=rows)
+    likelihoods = np.where(t, chances, 1 - chances)
+    explained = strength**2 * np.mean(1 - (np.diff(likelihoods, axis=0) / likelihoods.sum(0)) ** 2)
+    without, with_toss = (np.mean(1 / (p * (1 - p))) for p in (chances.mean(0), chances))
+    table = pd.DataFrame(x.T).add_prefix("x").assign(t=t * 1, y=y)
+    return table, 1.0, (explained / (1 + explained), 1 - without / with_toss)

@@ -52,11 +52,11 @@ def plot_sensitivity(
     outcome: str,
     ax: Axes | None,
 ) -> Axes:
-    """`bound` is by outcome share and treatment share, and so is each benchmark."""
+    """`bound` is on a grid of outcome `shares` by treatment `shares`, and each benchmark is such a pair."""
     ax = axes(ax, (6.0, 4.6))
-    contours = ax.contour(shares, shares, bound, 8, colors=GREY, linewidths=0.8, linestyles="solid")
-    ax.clabel(contours, fmt="%g", fontsize="small")
-    ax.contour(shares, shares, bound, [0], colors=VERMILION, linewidths=2)
+    contours = ax.contour(*shares[::-1], bound, 8, colors=GREY, linewidths=0.8, linestyles="solid")
+    ax.clabel(contours, contours.levels[contours.levels != 0], fmt="%g", fontsize="small")
+    ax.contour(*shares[::-1], bound, [0], colors=VERMILION, linewidths=2)
     ax.plot(robustness, robustness, "o", color=VERMILION, label=f"robustness value, {robustness:.1%}")
     for name, (of_outcome, of_treatment) in benchmarks.items():
         ax.plot(of_treatment, of_outcome, "D", color=BLUE, clip_on=False)

@@ -78,7 +78,8 @@ def _by_range(values: pd.Series, name: str, bins: Any) -> pd.Categorical:
 def _shown(ends: pd.DataFrame) -> list[list[str]]:
     """With as few digits as tell the bins apart."""
     if ends.dtypes.iloc[0].kind == "M":
-        return ends.astype(str).to_numpy().tolist()
+        days = ends.apply(lambda end: end.dt.round("D"))
+        return (ends if days.duplicated().any() else days).astype(str).to_numpy().tolist()
     for digits in range(3, 18):
         shown = ends.map(_number, digits=digits)
         if not shown.duplicated().any():

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NEARLY_ALL = 1 - 1e-12
+_MOST_DRAWN = 0.95  # of the treatment: towards 1, the bias has no limit
 
 
 class Moments(NamedTuple):
@@ -113,9 +114,9 @@ class Sensitivity(Report):
         """Draw the contours of the bound nearer to zero, with the benchmarks."""
         from ppl_cf.plots.decisions import plot_sensitivity  # matplotlib is slow to import
 
-        reach = 1.25 * np.max([(1.6 * self.robustness_value, 0.01), *self._shares.values()])
-        shares = min(reach, 0.99) * np.linspace(0, 1, 80) ** 2
-        bound = self.ate - np.copysign(self._bias(shares[:, None], shares), self.ate)
+        reach = 1.25 * np.max([[max(2 * self.robustness_value, 0.01)] * 2, *self._shares.values()], axis=0)
+        shares = np.minimum(reach, (1, _MOST_DRAWN))[:, None] * np.linspace(0, 1, 80) ** 2
+        bound = self.ate - np.copysign(self._bias(shares[0, :, None], shares[1]), self.ate)
         return plot_sensitivity(shares, bound, self.robustness_value, self._shares, self.outcome, ax)
 
     def _bias(self, outcome_share: float | np.ndarray, treatment_share: float | np.ndarray) -> np.ndarray:

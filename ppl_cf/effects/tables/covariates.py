@@ -16,7 +16,6 @@ _ID_NAME = re.compile(
 # Rounding to this grid makes the same table in other units give the very same numbers.
 _GRID = 2.0**14
 _MARGIN, _SQUEEZE = 0.75, 0.1
-_DAYS_APART = 10  # in dates spread wider than this, the grid blurs the time of day
 
 
 def on_grid(values: np.ndarray) -> np.ndarray:
@@ -177,10 +176,8 @@ class Covariates:
         """One covariate of encoded rows, back in its own units or labels, to the digits that the encoding keeps."""
         encoded, (column,) = x[self.span(name)], [column for column in self.columns if column.name == str(name)]
         values = column.decode(encoded)
-        if isinstance(column, Categorical):
+        if isinstance(column, Categorical) or column.dates:
             return values
-        if column.dates:
-            return pd.DatetimeIndex(values).round("D" if column.spread > _DAYS_APART else "min").to_numpy()
         return values.round(int(np.floor(np.log10(_GRID / column.spread)))) + 0.0
 
 
