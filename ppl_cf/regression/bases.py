@@ -14,7 +14,7 @@ class Products:
     right: Tensor
 
     def __len__(self) -> int:
-        return len(self.left)
+        return self.left.numel()
 
     def __call__(self, coordinates: Tensor) -> Tensor:
         return coordinates[..., self.left] * coordinates[..., self.right]
@@ -24,16 +24,14 @@ class Products:
 class Waves:
     """Fourier features: with standard normal weights, their sum is close to a Gaussian process."""
 
-    frequencies: Tensor  # by held coordinate and wave
-    phases: Tensor
+    frequencies: Tensor  # by coordinate and wave. The first coordinate is one, so its row holds the phases
     amplitudes: Tensor
 
     def __len__(self) -> int:
-        return len(self.phases)
+        return self.amplitudes.numel()
 
     def __call__(self, coordinates: Tensor) -> Tensor:
-        held = coordinates[..., 1 : 1 + len(self.frequencies)]
-        return (held @ self.frequencies + self.phases).cos() * self.amplitudes
+        return (coordinates[..., : self.frequencies.shape[0]] @ self.frequencies).cos_().mul_(self.amplitudes)
 
 
 @dataclass(frozen=True, eq=False)

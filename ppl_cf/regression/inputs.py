@@ -37,7 +37,8 @@ class Inputs:
         if is_tamed.any():
             tamed = ((values - self.origin) / torch.where(is_tamed, self.softness, 1.0)).asinh()
             values = torch.where(is_tamed, tamed, values)
-        values = torch.where(self.label.isnan(), values, (values == self.label).to(values.dtype))
+        if not self.label.isnan().all():
+            values = torch.where(self.label.isnan(), values, (values == self.label).to(values.dtype))
         return (values - self.centre) / self.scale
 
     def __call__(self, parents: Tensor, gently: bool = False) -> Tensor:

@@ -11,7 +11,7 @@ from ppl_cf.regression.bases import Basis
 from ppl_cf.regression.families import Family
 from ppl_cf.regression.inputs import Inputs
 
-_FEATURES_AT_ONCE = 2**15  # they stay in the processor's cache
+_FEATURES_AT_ONCE = 2**16  # they stay in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,32 +25,35 @@ class Regression:
     lowest: Tensor  # by parameter
     highest: Tensor
 
+    def _coordinates(self, parents: Tensor) -> Tensor:
+        return self.inputs(parents, gently=not self.family.is_linear)
+
     def features(self, parents: Tensor) -> Tensor:
-        coordinates = self.inputs(parents, gently=not self.family.is_linear)
+        coordinates = self._coordinates(parents)
         return torch.cat([basis(coordinates) for basis in self.bases], dim=-1)
 
-    def _times(self, parents: Tensor, weights: Tensor) -> Tensor:
-        """For many rows, and weights by feature and anything."""
-        coordinates = self.inputs(parents, gently=not self.family.is_linear)
-        result = torch.zeros(len(parents), weights.shape[1], dtype=weights.dtype)
-        for basis, own in zip(self.bases, weights.split([len(basis) for basis in self.bases]), strict=True):
-            step = _FEATURES_AT_ONCE // len(basis)
-            for start in range(0, len(parents), step):
-                result[start : start + step].addmm_(basis(coordinates[start : start + step]), own)
-        return result
+    def _times(self, coordinates: Tensor, weights: Tensor) -> Tensor:
+        """By anything and row, given the weights by that and feature."""
+        result, ends = np.zeros((len(weights), len(coordinates))), np.cumsum([len(basis) for basis in self.bases])
+        for basis, own in zip(self.bases, np.split(weights.numpy(), ends[:-1], axis=1), strict=True):
+            used, step = np.flatnonzero(own.any(axis=1)), _FEATURES_AT_ONCE // own.shape[1]  # most weights are zero
+            for start in range(0, len(coordinates) if len(used) else 0, step):
+                result[used, start : start + step] += own[used] @ basis(coordinates[start : start + step]).numpy().T
+        return torch.from_numpy(result)
 
     def _limited(self, parameters: Tensor) -> Tensor:
-        return parameters.clamp(self.lowest, self.highest)
+        """For parameters along the first axis."""
+        return parameters.movedim(0, -1).clamp(self.lowest, self.highest).movedim(-1, 0)
 
     def central(self, parents: Tensor) -> list[Tensor]:
         """The posterior mean of each parameter, by row."""
-        return list(self._limited(self._times(parents, self.weights.mean(0))).T)
+        return list(self._limited(self._times(self._coordinates(parents), self.weights.mean(0).T)))
 
-    def by_draw(self, parents: Tensor) -> list[Tensor]:
-        """Each parameter, by row and draw."""
+    def by_draw(self, parents: Tensor) -> Tensor:
+        """By parameter, row and draw."""
         draws, features, parameters = self.weights.shape
-        result = self._times(parents, self.weights.transpose(0, 1).reshape(features, -1))
-        return list(self._limited(result.reshape(len(parents), draws, parameters)).unbind(-1))
+        result = self._times(self._coordinates(parents), self.weights.permute(2, 0, 1).reshape(-1, features))
+        return self._limited(result.reshape(parameters, draws, len(parents))).transpose(1, 2)
 
     def distribution(self, parents: Tensor, draw: Tensor) -> Any:
         """The Pyro distribution under one draw, for parents along a last axis."""
@@ -59,22 +62,21 @@ class Regression:
         return self.family.distribution(_InBulk.apply(self, parents, draw).unbind(-1))
 
     def _directly(self, parents: Tensor, draw: Tensor) -> Tensor:
-        return self._limited((self.features(parents)[..., None, :] @ self.weights[draw])[..., 0, :])
+        parameters = (self.features(parents)[..., None, :] @ self.weights[draw])[..., 0, :]
+        return parameters.clamp(self.lowest, self.highest)
 
     def _in_bulk(self, parents: Tensor, draw: Tensor) -> Tensor:
         """The same as `_directly` for a long batch, with no copy of the weights for each row. Parameters come first."""
+        draws, _, parameters = self.weights.shape
         is_new = torch.ones(len(parents), dtype=torch.bool)
         is_new[1:] = (parents[1:] != parents[:-1]).any(-1)
-        if int(is_new.sum()) * len(self.weights) <= 4 * len(parents):  # a table's row comes once for each draw
-            place = (is_new.cumsum(0) - 1) * len(self.weights) + draw
-            return torch.stack([parameter.reshape(-1)[place] for parameter in self.by_draw(parents[is_new])])
+        if int(is_new.sum()) * draws <= 4 * len(parents):  # a table's row comes once for each draw
+            place = (is_new.cumsum(0) - 1) * draws + draw
+            return self.by_draw(parents[is_new]).reshape(parameters, -1).index_select(1, place)
         order = torch.from_numpy(np.argsort(draw.numpy().astype(np.int16), kind="stable"))
-        groups = parents[order].split(draw.bincount().tolist())
-        result = torch.empty(self.weights.shape[-1], len(parents), dtype=parents.dtype)
-        result[:, order] = self._limited(
-            torch.cat([self._times(rows, self.weights[at]) for at, rows in enumerate(groups)])
-        ).T
-        return result
+        groups = self._coordinates(parents.index_select(0, order)).split(draw.bincount().tolist())
+        found = torch.cat([self._times(rows, self.weights[at].T) for at, rows in enumerate(groups)], dim=1)
+        return torch.empty_like(found).index_copy_(1, order, self._limited(found))
 
 
 class _InBulk(torch.autograd.Function):

@@ -170,7 +170,7 @@ class Search:
         rich = {block.parameter for block in posterior.blocks if block.cost and not block.is_fixed}
         has_fitted_warp = isinstance(posterior.family, Warped) and not is_natural(posterior.family.warp)
         for at in self.main + self.minor:
-            (offer,) = self._offers(at, [Ladder([self.candidates.surfaces[at in rich]])])
+            (offer,) = self._offers(at, [Ladder([self.candidates.surfaces[bool(rich)]])])
             variance = offer.largest_variance(_DOUBT_IF_RICH if at in rich or has_fitted_warp else _DOUBT)
             doubts.append(replace(offer.block, variance=variance, is_fixed=True))
         return doubts

@@ -75,8 +75,8 @@ class Terms:
         terms = []
         for length, size in _WAVES[min(count, 3)]:
             points, amplitudes = _spectrum(count, size)
-            parts = np.tile(directions @ points.T / length, 2), np.repeat([0, np.pi / 2], size), np.tile(amplitudes, 2)
-            terms.append(Term(Waves(*map(torch.from_numpy, parts)), parents))
+            frequencies = np.vstack([np.repeat([0, np.pi / 2], size), np.tile(directions @ points.T / length, 2)])
+            terms.append(Term(Waves(torch.from_numpy(frequencies), torch.from_numpy(np.tile(amplitudes, 2))), parents))
         return terms
 
     def smooth_in(self, parents: Collection[int]) -> list[Term]:

@@ -7,7 +7,7 @@ from scipy import stats
 from torch.special import ndtr
 
 from ppl_cf.errors import DataError
-from ppl_cf.regression.families import Amount, Binary, Count, Hurdle, Normal, Ordered, Unordered, Warp, Warped
+from ppl_cf.regression.families import Amount, Binary, Count, Family, Hurdle, Normal, Ordered, Unordered, Warp, Warped
 from ppl_cf.regression.support import allowed_families
 
 SHARE, POSITIVE = Warped(Warp((0.0, 100.0), 1e-10), 0.3, 0.8), Warped(Warp((0.0,), 1e-10), 24.0, 0.5)
@@ -64,6 +64,15 @@ def test_batches_gradients_and_single_precision(family):
     log_prob = family.distribution(single).log_prob(values.float())
     assert torch.allclose(log_prob.double(), family.log_prob(parameters, values), atol=1e-3)
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(log_prob.sum(), single))
+
+
+@pytest.mark.parametrize("family", [POSITIVE, *DISCRETE], ids=repr)
+def test_the_score_is_the_gradient_and_its_square_the_information(family):
+    parameters = [each.expand(4000) for each in some_parameters(family)]
+    values = family.quantile(parameters, (torch.arange(4000).double() + 0.5) / 4000)
+    score = family.score(parameters, values)
+    assert torch.allclose(score, Family.score(family, parameters, values))
+    assert float(score[0].square().mean()) == pytest.approx(float(family.information(parameters)[0, 0, 0]), rel=0.05)
 
 
 def test_zeros_give_the_textbook_distributions():

@@ -17,6 +17,7 @@ from ppl_cf.regression.families.family import Family, Parameters
 from ppl_cf.regression.families.links import LOG_MEAN
 
 _LEAST_DISPERSION = 1e-4  # as good as Poisson; below it the log density loses its digits
+_WIDE = 5.0  # in log odds
 
 
 class _Discrete(Family):
@@ -109,7 +110,9 @@ class Ordered(_Listed):
 
     def distribution(self, parameters: Parameters) -> Any:
         start = torch.tensor(self.cuts, dtype=parameters[0].dtype)
-        widths = start.diff() * torch.stack(torch.broadcast_tensors(*parameters[1:]), dim=-1).exp()
+        # The very wide step before a label that was never seen changes by no more than an ordinary one.
+        changes = torch.stack(torch.broadcast_tensors(*parameters[1:]), dim=-1).expm1()
+        widths = start.diff() + start.diff().clamp(max=_WIDE) * changes
         cuts = pad(widths.cumsum(-1), (1, 0))
         middle = int(np.abs(self.cuts).argmin())  # the widths leave this cut where it is
         cuts = cuts - (cuts[..., middle] - start[middle] + parameters[0])[..., None]

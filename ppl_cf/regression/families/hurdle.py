@@ -61,13 +61,16 @@ class Hurdle(Family):
         log_odds, inner = self._split(parameters)
         rest = (-log_odds).sigmoid()
         split = self.inner.noise(inner, torch.tensor(self.at, dtype=rest.dtype), torch.zeros(()))
-        is_below = normal_cdf(noise) < rest * normal_cdf(split)
-        is_above = normal_cdf(-noise) < rest * normal_cdf(-split)
-        side = torch.where(is_below, -1.0, 1.0)
         edge = -ndtri(rest * normal_cdf(torch.tensor(-_FAR, dtype=rest.dtype)))
-        tail = torch.where(is_below | is_above, normal_cdf(-(side * noise).minimum(edge)) / rest, 0.5)
-        outward = (side * noise - edge).relu() - ndtri(tail)
-        return torch.where(is_below | is_above, self.inner.value(inner, side * outward), self.at)
+
+        def outward(noise: Tensor) -> Tensor:
+            """The inner noise that has as much of the distribution above it; -inf if there is not that much."""
+            tail = normal_cdf(-noise.minimum(edge)) / rest
+            return torch.where(tail < 1, (noise - edge).relu() - ndtri(torch.where(tail < 1, tail, 0.5)), -torch.inf)
+
+        below, above = -outward(-noise), outward(noise)
+        within = torch.where(below < split, below, torch.where(above > split, above, 0.0))
+        return torch.where((below < split) | (above > split), self.inner.value(inner, within), self.at)
 
     def noise(self, parameters: Parameters, value: Tensor, spare: Tensor) -> Tensor:
         log_odds, inner = self._split(parameters)
