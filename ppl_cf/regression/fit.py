@@ -28,6 +28,8 @@ _NEVER = 30.0  # the log odds against a new value in a column that was constant
 _FEW_ROWS = 10  # too few to learn anything of the parents from
 _TEMPERATURE = 6.0  # rival fits share the draws by their evidence, which is itself only good to some nats
 _SLOPE_BEYOND = 0.25  # the doubt about a standardised slope, where the data have ended
+_SUREST = np.array([-20.0, 20.0])  # the log odds of a hurdle, so that neither side ever becomes impossible
+_REACH = 2.0  # how many ranges of the data beyond them a warp is followed
 _SLACK = 0.5  # how far a spread or a skew may go beyond what it is at any row
 
 
@@ -119,7 +121,7 @@ class _Rows:
         limits = _no_limits(family)
         for at in search.minor:
             limits[at] = np.quantile([each[at] for each in fitted], [0.001, 0.999]) + np.array([-_SLACK, _SLACK])
-        return _Part(family, weights, np.asarray(shifts), limits)
+        return _Part(_spanned(family, self.values), weights, np.asarray(shifts), limits)
 
     def _on_all_rows(self, search: Search, values: np.ndarray) -> Posterior:
         """The search's fit, with its doubts. They add variance, and leave the mode where it is."""
@@ -144,6 +146,17 @@ def _shares(rivals: list[Search]) -> dict[Search, int]:
     chances = softmax([search.posterior.evidence() / _TEMPERATURE for search in rivals])
     pairs = np.diff(np.round(DRAWS // 2 * chances.cumsum()), prepend=0)
     return {search: int(count) for search, count in zip(rivals, pairs, strict=True) if count}
+
+
+def _spanned(family: Family, values: np.ndarray) -> Family:
+    """The same within the data and well beyond them, with a warp that then goes on straight."""
+    if not isinstance(family, Warped) or not family.warp.ends:
+        return family
+    known = np.append(values, family.warp.ends)
+    reach = _REACH * max(np.ptp(known), family.warp.softness)
+    step = rounded(reach / 4, digits=1)  # so that the span gives no row's value away
+    span = step * np.round(np.array([known.min() - reach, known.max() + reach]) / step)
+    return replace(family, warp=replace(family.warp, span=tuple(span.tolist())))
 
 
 def _no_limits(family: Family) -> np.ndarray:
@@ -183,7 +196,7 @@ def _fit_measurements(rows: _Rows, floor: float | None, counts: list[choice.Opti
     weights += [each._replace(parameter=last) for each in gate.weights]
     shifts = np.zeros((len(inner.shifts), len(is_special)))
     shifts[:, ~is_special] = inner.shifts
-    shifts, limits = np.insert(shifts, last, gate.shifts, axis=0), np.insert(inner.limits, last, gate.limits, axis=0)
+    shifts, limits = np.insert(shifts, last, gate.shifts, axis=0), np.insert(inner.limits, last, _SUREST - odds, axis=0)
     return _Part(Hurdle(inner.family, odds, at), weights, shifts, limits)
 
 
@@ -199,4 +212,4 @@ def _guessed(rest: _Rows, at: float) -> _Part:
 
 def _unfitted(rows: _Rows, family: Family) -> _Part:
     nothing, limits = _Weights(0, Terms(rows.inputs).constant().basis, np.zeros((DRAWS, 1))), _no_limits(family)
-    return _Part(family, [nothing], np.zeros((len(limits), len(rows.values))), limits)
+    return _Part(_spanned(family, rows.values), [nothing], np.zeros((len(limits), len(rows.values))), limits)

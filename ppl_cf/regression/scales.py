@@ -162,8 +162,11 @@ def promising_warps(values: np.ndarray, features: np.ndarray, floor: float | Non
     trial, found = _Trial(values, features), dict[Warp, float]()
     for warps in ([Warp() if floor is None else single[0]], [natural], single + double, [trial.free(natural)]):
         warp, score = trial.best(warps)
-        if len(warp.ends) == 2:
-            warp = replace(warp, softness=_softness(values, warp.ends))
+        if warp.ends and not warp.knots:
+            # An end that was fitted is only known to within its gap from the data, and new rows may cross it.
+            gap = min(np.abs(values - end).min() for end in warp.ends)
+            is_hard = is_natural(warp) or floor is not None
+            warp = replace(warp, softness=_softness(values, warp.ends) if is_hard else rounded(gap / 2, digits=1))
         if score > max(found.values(), default=-np.inf) + 1:
             found[warp] = score
     return found

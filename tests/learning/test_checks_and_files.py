@@ -53,7 +53,7 @@ def test_a_saved_model_gives_the_same_answers_and_holds_no_row(learned_shop, mak
 
 def test_a_file_of_the_first_format_opens():
     scm = cf.SCM.load(Path(__file__).parent / "saved" / "version_1.npz")
-    assert scm.query("tip(price=10)", given=ROW).mean == pytest.approx(SAVED_ANSWER, rel=1e-6)
+    assert scm.query("tip(price=10)", given=ROW).mean == pytest.approx(8.8244394, rel=1e-6)
 
 
 def test_only_learned_models_are_saved_and_loaded(tmp_path):

@@ -13,6 +13,17 @@ from ppl_cf.model.distributions.noise import noise_between, normal_cdf
 from ppl_cf.regression.families.family import Family, Parameters
 
 _FAR = 11.0  # beyond this noise a tail's probability could underflow, so the noise goes on at a slope of one
+# A tail that faces the special value lies in the middle of the CDF, where floats cannot tell its far points apart.
+# So beyond this noise, which has a chance of 3e-7, it is squeezed.
+_NEAR, _SQUEEZE = 5.0, 8.0
+
+
+def _squeezed(inward: Tensor) -> Tensor:
+    return inward.clamp(max=_NEAR) + (_SQUEEZE * (inward - _NEAR).relu()).log1p() / _SQUEEZE
+
+
+def _unsqueezed(inward: Tensor) -> Tensor:
+    return inward.clamp(max=_NEAR) + (_SQUEEZE * (inward - _NEAR).relu()).expm1() / _SQUEEZE
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,8 @@ class Hurdle(Family):
         def outward(noise: Tensor) -> Tensor:
             """The inner noise that has as much of the distribution above it; -inf if there is not that much."""
             tail = normal_cdf(-noise.minimum(edge)) / rest
-            return torch.where(tail < 1, (noise - edge).relu() - ndtri(torch.where(tail < 1, tail, 0.5)), -torch.inf)
+            within = (noise - edge).relu() - _unsqueezed(ndtri(torch.where(tail < 1, tail, 0.5)))
+            return torch.where(tail < 1, within, -torch.inf)
 
         below, above = -outward(-noise), outward(noise)
         within = torch.where(below < split, below, torch.where(above > split, above, 0.0))
@@ -76,7 +88,8 @@ class Hurdle(Family):
         log_odds, inner = self._split(parameters)
         rest, side = (-log_odds).sigmoid(), torch.where(value < self.at, -1.0, 1.0)
         within = self.inner.noise(inner, value, spare)
-        tail = rest * normal_cdf(-(side * within).clamp(max=_FAR))
+        tail = rest * normal_cdf(_squeezed(-(side * within).clamp(max=_FAR)))
         outward = (side * within - _FAR).relu() - ndtri(tail)
-        special = noise_between(rest * normal_cdf(within), log_odds.sigmoid(), rest * normal_cdf(-within), spare)
+        below, above = rest * normal_cdf(_squeezed(within)), rest * normal_cdf(_squeezed(-within))
+        special = noise_between(below, log_odds.sigmoid() + (rest - below - above).relu(), above, spare)
         return torch.where(value == self.at, special, side * outward)

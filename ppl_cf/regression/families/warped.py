@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -18,31 +19,51 @@ class Warp:
 
     With little softness, one end makes a logarithm and two a logit, but a value beyond an end is only very unlikely.
     With much, one end tames heavy tails. The result is then interpolated from `knots` to `scores`, if there are any.
+    Outside the `span`, the sum goes on straight, so that values do not grow exponentially and overflow down a chain.
     """
 
     ends: tuple[float, ...] = ()
     softness: float = 1.0
     knots: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
+    span: tuple[float, ...] = ()
+
+    def _held(self, value: Tensor) -> Tensor:
+        return value.clamp(self.span[0], self.span[1]) if self.span else value
 
     def _opened(self, value: Tensor) -> Tensor:
-        return sum(((value - end) / self.softness).asinh() for end in self.ends) if self.ends else value  # type: ignore[return-value]
+        if not self.ends:
+            return value
+        held = self._held(value)
+        opened = reduce(torch.add, (((held - end) / self.softness).asinh() for end in self.ends))
+        return opened + (value - held) * self._slope(held) if self.span else opened
+
+    def _slope(self, held: Tensor) -> Tensor:
+        softness = torch.tensor(self.softness, dtype=held.dtype)
+        return reduce(torch.add, (1 / (held - end).hypot(softness) for end in self.ends))
 
     def __call__(self, value: Tensor) -> Tensor:
         opened = self._opened(value)
         return _interpolate(opened, self.knots, self.scores)[0] if self.knots else opened
 
     def log_slope(self, value: Tensor) -> Tensor:
-        softness = torch.tensor(self.softness, dtype=value.dtype)
-        slope = sum(1 / (value - end).hypot(softness) for end in self.ends) if self.ends else torch.ones_like(value)
+        slope = self._slope(self._held(value)) if self.ends else torch.ones_like(value)
         if self.knots:
             slope = slope * _interpolate(self._opened(value), self.knots, self.scores)[1]
-        return slope.log()  # type: ignore[union-attr]
+        return slope.log()
 
     def inverse(self, warped: Tensor) -> Tensor:
         opened = _interpolate(warped, self.scores, self.knots)[0] if self.knots else warped
         if not self.ends:
             return opened
+        if not self.span:
+            return self._closed(opened)
+        lowest, highest = self._opened(torch.tensor(self.span, dtype=opened.dtype))
+        inside = opened.clamp(lowest, highest)
+        held = self._closed(inside)
+        return held + (opened - inside) / self._slope(held)
+
+    def _closed(self, opened: Tensor) -> Tensor:
         if len(self.ends) == 2:
             # The two terms' sum is known, and their sinhs differ by the gap between the ends, which gives each.
             gap = (self.ends[1] - self.ends[0]) / self.softness
