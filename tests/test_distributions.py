@@ -185,3 +185,12 @@ def test_the_tails_of_a_huge_total(family, deviations):
     scm = cf.SCM(lambda: pyro.sample("y", family(1e10 + 3e10 * coin())), noise="monotone")
     answer = scm.query("y(x=1)", given={"x": 0, "y": 1e10 + 1e5 * deviations}, num_samples=500, seed=0)
     assert (answer.mean - 4e10) / 2e5 == pytest.approx(deviations, abs=3e-4)  # all but normal
+
+
+def test_particles_that_hardly_count_do_not_fail_the_replay():
+    def story():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.ZeroInflatedPoisson(x.exp(), gate=torch.tensor(0.3)))
+
+    assert_close(cf.SCM(story, noise="monotone").query("y(x=x)", given={"y": 1}, seed=0), 1)
+    assert cf.SCM(story, noise="monotone").query("y(x=1)", given={"y": 1}, seed=0).mean > 1

@@ -14,7 +14,7 @@ from ppl_cf.language.question import show
 from ppl_cf.language.terms import COMPARISONS, Operation, Term, variables
 from ppl_cf.model.program import Arrays
 
-_NEGLIGIBLE_LOG_WEIGHT = -25.0  # beside the best particle's
+_NEGLIGIBLE_LOG_WEIGHT = -14.0  # a millionth of the best particle's
 _FEWEST_THAT_ANSWER = 20  # every sampler demands a larger effective sample
 
 

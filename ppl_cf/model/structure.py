@@ -144,7 +144,8 @@ class Structure:
         examples = {name: np.stack([site.example.numpy()] * 2) for name, site in self.sites.items()}
         try:
             if not self.opaque:
-                run_as_batch(self._respond_to, examples, 2, chunk=2)
+                # In isolation of its own, since callers look this up like any attribute.
+                run_isolated(lambda: run_as_batch(self._respond_to, examples, 2, chunk=2), dtype=self.dtype)
         except Exception:  # whatever the cause, the slow path will meet it or do without
             return False
         return not self.opaque

@@ -31,6 +31,7 @@ from ppl_cf.model.statements import Intercept, Statement
 
 _INSIDE = 5.0  # spare noise further out would round onto the edge of its value's stretch
 _ROUND_TRIP_ULPS = 8  # what undoing and redoing a mechanism may add in rounding
+_EDGE_OF_STRETCH = 5.0  # rarer spare noise may round over into the next count's stretch, through no fault of the value
 
 
 @dataclass
@@ -207,7 +208,7 @@ class Mechanisms(Intercept):
                 noise = torch.where(gaps.reshape(gaps.shape + (1,) * (spare.dim() - gaps.dim())), spare, noise)
             self.run.noise[name] = noise
             if (missed := mechanism.misses(noise, fixed)) is not None:
-                self.run.missed[name] = missed
+                self.run.missed[name] = missed & (spare.abs() < _EDGE_OF_STRETCH)
 
     def _noise(self, name: str) -> torch.Tensor:
         noise = self.inputs.noise.get(name)
