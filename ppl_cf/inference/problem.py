@@ -181,7 +181,7 @@ class Problem:
     @cached_property
     def shared_noise(self) -> set[str]:
         """The sites whose factual noise is used again in another world."""
-        rerun = (name for world in self.worlds for name in self.scope.varying[world])
+        rerun = (name for world in self.worlds for name in self.scope.varying[world] if self.has_noise(name))
         return {name for name in rerun if self.sites[name].parents and self.kind(name) in ("monotone", "gumbel")}
 
     @cached_property
