@@ -63,7 +63,7 @@ def test_chains_that_cannot_cross_between_modes_give_no_number(centre):
         root = pyro.sample("root", dist.Normal(centre, 1.0))
         pyro.sample("square", dist.Normal(root**2, 0.02), obs=torch.tensor(1.0))
 
-    with pytest.raises(cf.ConvergenceError, match="modes|apart"):
+    with pytest.raises(cf.ConvergenceError, match=r"modes|apart"):
         cf.SCM(mirrored).query("root", method="hmc", seed=0)
 
 
