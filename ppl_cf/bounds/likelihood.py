@@ -10,7 +10,7 @@ _DENSE_ENTRIES = 40_000
 _MAX_STEPS = 200
 
 
-class Likelihood:
+class ConcaveLikelihood:
     """`counts @ log(rows @ q)`, for the vectors `q >= 0` with `equalities @ q == totals`."""
 
     def __init__(

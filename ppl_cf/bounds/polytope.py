@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from scipy import sparse
 
-from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.likelihood import ConcaveLikelihood
 from ppl_cf.bounds.responses import Cell, Response, too_large
 from ppl_cf.graphs.ordering import quick_ordering
 
@@ -77,7 +77,7 @@ class Polytope:
         """A point well inside."""
         identity = sparse.eye_array(self.size, format="csr")
         pulls = 0.1 + generator.exponential(size=self.size)
-        return Likelihood(self.equalities, self.totals, identity, pulls).maximise(accuracy=1e-9)[0]
+        return ConcaveLikelihood(self.equalities, self.totals, identity, pulls).maximise(accuracy=1e-9)[0]
 
     def rows(self, responses: Sequence[Response]) -> sparse.csr_array:
         """The matrix that takes a point to the probabilities of responses."""

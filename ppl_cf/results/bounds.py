@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ppl_cf.bounds.extremes import Extremes
-from ppl_cf.errors import DataError, QueryError, TooLargeError, UndeterminedError, check_prob
+from ppl_cf.errors import DataError, Error, QueryError, check_prob
 from ppl_cf.results.formula import Formula
 from ppl_cf.results.report import Block, Report
 
@@ -105,7 +105,7 @@ class Bounds(Report):
         lower, upper = (f"{round(bound, 12) + 0.0:.6g}" for bound in (self.lower, self.upper))
         if self.identified:
             lines = [f"{lower} (identified)"]
-            with suppress(UndeterminedError, TooLargeError):  # assumptions, or the tables' values, made it a point
+            with suppress(Error):  # assumptions, or the tables' values, may have made it a point
                 lines += [f"formula: {self.derive()}"] if self.derive else []
         else:
             lines = [f"between {lower} and {upper} ({'sharp' if self.sharp else 'valid'}, by {self.method})"]

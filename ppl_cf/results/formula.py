@@ -1,6 +1,7 @@
 """The formula that identifies an answer."""
 
 from dataclasses import dataclass
+from html import escape
 
 from ppl_cf.results.report import Block, Report
 
@@ -26,6 +27,9 @@ class Formula(Report):
 
     def _report(self) -> tuple[str, list[Block]]:
         return f"Formula for {self.query}", [self.text]
+
+    def _repr_html_(self) -> str:
+        return f"{super()._repr_html_()}<div>{escape(self._repr_latex_())}</div>"
 
     def _repr_latex_(self) -> str:
         return f"$${self.latex}$$"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
-from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.likelihood import ConcaveLikelihood
 from ppl_cf.bounds.linear import Region
 from ppl_cf.bounds.polytope import Polytope
 from ppl_cf.bounds.responses import MAX_RESPONSES, Response, response_of, too_large
@@ -88,7 +88,7 @@ def fit_district(
     if not tallies or (agree and Region.of(polytope, shares).minimise(np.zeros(polytope.size)) is not None):
         return DistrictFit(district, tallies, shares)
 
-    likelihood = Likelihood(polytope.equalities, polytope.totals, rows, np.array([*_pooled(tallies).values()]))
+    likelihood = ConcaveLikelihood(polytope.equalities, polytope.totals, rows, np.array([*_pooled(tallies).values()]))
     point, support = likelihood.maximise()
     fitted = dict(zip(shares, (rows @ point).tolist(), strict=True))
     deviance = max(0.0, 2 * sum(entry.count * np.log(entry.share / fitted[entry.response]) for entry in tallies))

@@ -154,9 +154,9 @@ def _read_variable(
         raise DataError(f"{name!r} says whether a unit or value was recorded. Code it 1 and 0, or drop its column.")
     if declared and len(levels.numbers) != len(declared[0]):
         raise DataError(f"states must list each value of {name!r} once: {levels.show_all()}.")
-    seen = [set(np.flatnonzero(np.bincount(column - MISSING)[1:]).tolist()) for column in codes]
-    if not (is_flag or any(seen)):
+    if not is_flag and all(column.max() == MISSING for column in codes):
         raise DataError(f"Column {name!r} is missing in every row. Mark it in the graph: {name} [latent].")
+    seen = [set(pd.unique(column).tolist()) - {MISSING} for column in codes if len(codes) > 1]
     for values in seen[1:]:
         if min(len(values), len(seen[0])) > 1 and values.isdisjoint(seen[0]):
             one, other = (", ".join(map(levels.show, sorted(side))) for side in (seen[0], values))

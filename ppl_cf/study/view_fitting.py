@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
-from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.likelihood import ConcaveLikelihood
 from ppl_cf.bounds.linear import Region
 from ppl_cf.bounds.local_search import CurvedLikelihood
 from ppl_cf.bounds.polynomial import Polynomial, Polynomials
@@ -69,7 +69,7 @@ def fit_views(views: Views, forbidden: Collection[Response]) -> ViewFit:
         region = Region.where(polytope, matrix, shares)
         if (point := region.minimise(np.zeros(polytope.size))) is not None:
             return ViewFit(views, rows @ (point * region.units), shares)
-        likelihood = Likelihood(polytope.equalities, polytope.totals, matrix, counts)
+        likelihood = ConcaveLikelihood(polytope.equalities, polytope.totals, matrix, counts)
         point, support = likelihood.maximise()
         return assess(point, likelihood.dimension(support))
 

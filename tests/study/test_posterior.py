@@ -123,6 +123,8 @@ def test_many_parents_leave_each_stratum_its_own_beta():
         np.minimum(control, treated) - np.maximum(control + treated - 1, 0)
     )
     assert -1e-6 < place.min() < 0.01 and 0.99 < place.max() < 1 + 1e-6  # the prior reaches both bounds
+    with pytest.raises(cf.QueryError, match="Weigh the actions"):
+        scm.query("Y", do={"X": pyro.distributions.Bernoulli(0.5)})
 
 
 def test_a_wide_instrument_has_the_dirichlet_posterior_of_what_is_seen():

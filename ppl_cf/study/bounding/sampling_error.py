@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, sparse, special
 
 from ppl_cf.bounds.extremes import Extremes, Programme
-from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.likelihood import ConcaveLikelihood
 from ppl_cf.bounds.local_search import CurvedLikelihood
 from ppl_cf.bounds.polynomial import Polynomial, Polynomials, Ratio
 from ppl_cf.bounds.responses import Response
@@ -75,7 +75,9 @@ def plausible_range(
             search = _CurvedProfile(target, curved, seen, handicap, programme.point_at(programme.example) * units)
             return [search.limit(programme.point_at(values) * units, sign, prob) for values, sign in ends]
         matrix = (chances.jacobian(np.zeros(len(seen.responses))) @ rows).tocsr()
-    profile = _Profile(target, Likelihood(polytope.equalities, polytope.totals, matrix, seen.counts), seen, handicap)
+    profile = _Profile(
+        target, ConcaveLikelihood(polytope.equalities, polytope.totals, matrix, seen.counts), seen, handicap
+    )
     return [profile.limit(values, sign, prob) for values, sign in ends]
 
 
@@ -142,7 +144,7 @@ class _Profile:
     """The search where the likelihood is concave."""
 
     target: _Target
-    likelihood: Likelihood
+    likelihood: ConcaveLikelihood
     seen: Observations
     handicap: float
 

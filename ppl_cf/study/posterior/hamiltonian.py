@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ppl_cf.bounds.likelihood import Likelihood
+from ppl_cf.bounds.likelihood import ConcaveLikelihood
 
 _TINY = 1e-290
 _TRAJECTORY = 3.6
@@ -64,7 +64,9 @@ class SheetSampler:
         self, rows: np.ndarray, counts: np.ndarray, concentration: float, generator: np.random.Generator
     ) -> None:
         self.generator, self.size, self.step = generator, rows.shape[1], 0.2
-        likelihood = Likelihood(sparse.csr_array(np.ones((1, self.size))), np.ones(1), sparse.csr_array(rows), counts)
+        likelihood = ConcaveLikelihood(
+            sparse.csr_array(np.ones((1, self.size))), np.ones(1), sparse.csr_array(rows), counts
+        )
         # The mode in log coordinates gives every gamma variable its rate.
         self.centre, _ = likelihood.maximise(prior=concentration)
         self.unit = self.centre / concentration

@@ -33,7 +33,7 @@ _MANY_FUNCTIONS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Priors:
+class StudyPriors:
     """A study's model, and what it assumes."""
 
     model: ResponseModel
@@ -42,7 +42,7 @@ class Priors:
     views: Views | None
 
 
-def priors_for(evidence: Evidence, concentration: float | None) -> Priors:
+def priors_for(evidence: Evidence, concentration: float | None) -> StudyPriors:
     """The model of a study's graph and assumptions."""
     if concentration is not None and not (isinstance(concentration, numbers.Real) and 1e-3 <= concentration <= 1e6):
         raise QueryError(f"concentration must be a number from 0.001 to 1e6, such as 1.0; got {concentration!r}.")
@@ -92,7 +92,7 @@ def priors_for(evidence: Evidence, concentration: float | None) -> Priors:
         if not evidence.diagram.has_one_cause(names):
             notes.append(f"one hidden cause of {listing(names)}, in place of the graph's several")
     values = {name: levels.numbers for name, levels in evidence.levels.items()}
-    return Priors(ResponseModel(evidence.diagram, values, districts), notes, tied, views)
+    return StudyPriors(ResponseModel(evidence.diagram, values, districts), notes, tied, views)
 
 
 def _only_case(evidence: Evidence) -> Case:

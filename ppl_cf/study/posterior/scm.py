@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch.distributions import Distribution
 
+from ppl_cf.errors import QueryError
 from ppl_cf.language.question import Given, ask
 from ppl_cf.language.states import SpeltStates
 from ppl_cf.scm import SCM, Do
 from ppl_cf.study.labels import Levels, StudyVocabulary
 from ppl_cf.study.posterior.response_model import ResponseModel
+
+# A stochastic action changes the model, whose tables must then be found by running it. Past this, that takes minutes.
+_WIDE = 256
 
 
 class PosteriorSCM(SCM):
@@ -35,9 +40,15 @@ class PosteriorSCM(SCM):
             for site in (district.theta, district.choice)
         }
         self._labels, self._notes = StudyVocabulary({**levels, **own}), notes
+        self._is_wide = any(district.weights_a_draw > _WIDE for district in model.districts)
 
     def query(self, target: Any, *, do: Do = None, given: Given = None, **options: Any) -> Any:  # type: ignore[override]
         """Answer a question under each posterior draw: see `SCM.query`."""
+        if self._is_wide and isinstance(do, Mapping) and any(isinstance(law, Distribution) for law in do.values()):
+            raise QueryError(
+                "This posterior has too many response functions for a distribution in do. Weigh the actions in the "
+                "target instead: 0.3 * Y(X=1) + 0.7 * Y(X=0)."
+            )
         is_list = isinstance(target, list | tuple)
         plain = {name: value for name, value in do.items() if np.isscalar(value)} if isinstance(do, Mapping) else do
         for each in target if is_list else [target]:
