@@ -12,16 +12,16 @@ from ppl_cf.effects.searching.averaging import standard_draws
 from ppl_cf.effects.searching.rows import Rows
 from ppl_cf.regression.families import Count
 
-_WILD = 30.0  # standard deviations: one row that lies farther out would set the tails of all
+WILD = 30.0  # standard deviations, or means: one row that lies farther out would set the tails of all
 _MOST_STEPS = 40
 
 
-def tamed(outcome: Outcome, y: np.ndarray, predictor: np.ndarray, sd: np.ndarray, wild: float = _WILD) -> np.ndarray:
-    """The outcomes as the family takes them, drawn in to `wild` standard deviations."""
+def tamed(outcome: Outcome, y: np.ndarray, predictor: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """The outcomes as the family takes them, with wild ones drawn in."""
     if outcome.binary:
         return y
     mean = outcome.mean(predictor)
-    reach = np.maximum(wild * sd * outcome.noise_scale(mean), outcome.positive * _WILD)
+    reach = np.maximum(WILD * sd * outcome.noise_scale(mean), outcome.positive * WILD)
     return outcome.observed(np.clip(y, mean - reach, mean + reach))
 
 

@@ -22,7 +22,7 @@ from ppl_cf.regression.families import Family
 
 DIRECTIONS, WAVES = 3, 10
 CURVE_FEATURES = 2 + WAVES  # a line, a bend and waves
-HEAD_DRAWS = 8  # for each draw of Phi, which costs far more
+HEAD_DRAWS = 32  # for each draw of Phi, which costs far more
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from ppl_cf.effects.features import smooth, terms
 from ppl_cf.effects.features.representation import made_up_points
 from ppl_cf.effects.fitted.noise import context
 from ppl_cf.effects.fitted.outcome import Outcome
-from ppl_cf.effects.fitting.shape import first_shape, tamed
+from ppl_cf.effects.fitting.shape import WILD, first_shape
 from ppl_cf.effects.fitting.story import (
     CURVE_FEATURES,
     DIRECTIONS,
@@ -32,7 +32,6 @@ from ppl_cf.effects.searching.selection import term_scales
 CENTRES = (48, 28)  # of the shared head's kernel, and of the arms'
 WINDOW, MAX_STEPS = 12, 400
 _LEAST_GAIN = 0.003  # of the ELBO, per row and window of steps
-_WILD = 6.0  # standard deviations: the tails take too many steps to stretch farther
 _BATCH_SIZES = (1000, 4000)
 _MOST_CURVED_ARMS = 4  # with more, an arm's own head holds only lines here, as a step costs the cube of the weights
 # Bounds that keep float32 finite.
@@ -132,15 +131,19 @@ class Learner:
         # at one pace, and a direction's entries need a finer one.
         paces = Parameters(*map(np.ones_like, start))
         paces.direction_mean[:] = min(0.3, 1.2 / np.sqrt(covariates))
-        paces.noise[..., 1:], paces.shapes[:] = 0.2, 0.2
+        # A free skew or spread would soak up the curves that Phi has yet to find. So real outcomes get them later.
+        paces.noise[..., 1:] = paces.shapes[:] = 0.0 if outcome.linear else 0.2
         self.shapes = [value.shape for value in start]
         self.pace = _tensor(np.concatenate([pace.ravel() for pace in paces]))
-        self.flat = _tensor(np.concatenate([value.ravel() for value in start])) / self.pace
+        self.start = _tensor(np.concatenate([value.ravel() for value in start]))
+        self.flat = torch.zeros(len(self.start))
         self.elbo: list[float] = []
         self.converged = False
 
     def parameters(self, flat: Tensor | None = None) -> Parameters:
-        parts = ((self.flat if flat is None else flat) * self.pace).split([int(np.prod(s)) for s in self.shapes])
+        parts = (self.start + (self.flat if flat is None else flat) * self.pace).split(
+            [int(np.prod(s)) for s in self.shapes]
+        )
         p = Parameters(*(part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)))
         return p._replace(
             rates=p.rates.clamp(-_MAX_RATE, _MAX_RATE), log_relevance=p.log_relevance.clamp(max=_MAX_LOG_RELEVANCE)
@@ -149,6 +152,7 @@ class Learner:
     def learn(self, chain: Chain, rates: tuple[float, ...], bar: tqdm) -> None:
         """Take steps at each learning rate in turn, until the ELBO stops rising."""
         self.chain, self.fit, self.noise = chain, chain.fit.copy(), chain.state.noise
+        self.first = chain.likelihood.working(chain.rows.y, self.fit, self.noise[chain.rows.arm], chain.precision)
         given = self._lay_out()
         rows, steps = len(chain.rows.y), 0
         size = int(np.clip(rows / 8, *_BATCH_SIZES))
@@ -219,15 +223,14 @@ class Learner:
         chain, rows, fit = self.chain, self.chain.rows.take(pick), self.fit[pick]
         chances = rows.inputs[len(chain.x) :] + 1 / chain.rows.arms
         chances = np.vstack([1 - chances, chances]) if chain.rows.arms == 2 else chances
-        spread = chain.precision[pick] ** -0.5
-        y = tamed(self.outcome, rows.y, fit, spread * np.sqrt(self.noise[rows.arm]), _WILD)
+        y = self.first.target[pick] if self.outcome.linear else self.outcome.observed(rows.y.clip(max=WILD))
         return Batch(
             x=_tensor(chain.x[:, pick]),
             given=_tensor(given[:, pick]),
             propensities=_tensor(chances.T.clip(min=1e-6)),
             arm=torch.tensor(rows.arm),
             y=_tensor(y),
-            context=_tensor(context(np.log(spread), fit, np.zeros(len(fit)))),
+            context=_tensor(context(-np.log(chain.precision[pick]) / 2, fit, np.zeros(len(fit)))),
             weight=_tensor(rows.weight),
         )
 
@@ -235,7 +238,10 @@ class Learner:
         """The heads' Gaussian posterior around the last fit of these rows, which moves on, as does the noise."""
         chain, fit = self.chain, self.fit[pick]
         arm, counts = chain.rows.arm[pick], chain.rows.weight[pick]
-        target, weight = chain.likelihood.working(chain.rows.y[pick], fit, self.noise[arm], chain.precision[pick])
+        if self.outcome.linear:
+            target, weight = self.first.target[pick], self.first.weight[pick]
+        else:
+            target, weight = chain.likelihood.working(chain.rows.y[pick], fit, self.noise[arm], chain.precision[pick])
         gram, ends = Gram.empty(len(self.noise), len(phi)), np.searchsorted(arm, range(len(self.noise) + 1))
         for one, rows in enumerate(map(slice, ends[:-1], ends[1:])):
             gram.add(one, phi[:, rows], target[rows], (weight * counts)[rows], counts[rows].sum())

@@ -10,7 +10,7 @@ from ppl_cf.effects.priors import PRIORS
 from ppl_cf.effects.searching.blocks import Offer
 from ppl_cf.effects.searching.gram import SHARED, Columns, Gram, Layer, head_loadings
 from ppl_cf.effects.searching.growth import Grower
-from ppl_cf.effects.searching.likelihood import Likelihood, Working
+from ppl_cf.effects.searching.likelihood import Likelihood, Tweedie, Working
 from ppl_cf.effects.searching.rows import Rows, decorrelated, shared_variance
 from ppl_cf.effects.searching.sampler import TILT_SCALES, Sampler, State
 from ppl_cf.effects.searching.selection import Pool
@@ -102,7 +102,7 @@ class Chain:
             gram = gram or Gram.empty(rows.arms, len(features))
             gram.add(arm, features, values, weight[piece], rows.weight[piece].sum())
         assert gram is not None
-        if self.likelihood.has_noise:
+        if isinstance(self.likelihood, Tweedie):
             # Where a few rows hold most of the noise, a feature needs that many more to rest on.
             squares = precision * (target - self.fit) ** 2 + 1e-12
             gram.x4[:] *= max(np.mean(squares**2) / np.mean(squares) ** 2 / 3, 1)
