@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from effects_peers import PEERS
-from effects_problems import KINDS, acic, ihdp, simulate
+from effects_amounts import RECIPES, amounts, cluster_trial, rare_treatment, subgroups
+from effects_peers import AMOUNT_PEERS, PEERS
+from effects_problems import KINDS, acic, ihdp, realcause, simulate
 
 import ppl_cf as cf
 
@@ -35,7 +36,7 @@ def rms(values):
     return np.sqrt(np.mean(values**2))
 
 
-def score(name, problem, **settings):
+def score(name, problem, by_subgroup=False, **settings):
     x, t, y = problem.training()
     row, test, truth = {}, problem.test, problem.effect
     if name == OURS:
@@ -43,9 +44,13 @@ def score(name, problem, **settings):
         effect, (lower, upper) = model.effect(problem.x), model.effect_interval(problem.x)
         low, high = model.ate_interval()
         row["ATE covered"] = float(low <= truth[~test].mean() <= high)
+        if by_subgroup:
+            groups = [test & group for group in subgroups(problem.x)]
+            limits = np.array([(*model.ate_interval(problem.x[rows]), truth[rows].mean()) for rows in groups]).T
+            row["subgroups covered"] = np.mean((limits[0] <= limits[2]) & (limits[2] <= limits[1]))
     else:
         numbers = pd.get_dummies(problem.x).to_numpy(float)
-        predict, seconds = timed(PEERS[name], numbers[~test], t, y)
+        predict, seconds = timed((PEERS | AMOUNT_PEERS)[name], numbers[~test], t, y)
         effect, lower, upper = predict(numbers)
     covered = np.where(np.isnan(lower), np.nan, (lower <= truth) & (truth <= upper))
     errors = {"error": rms((effect - truth)[test]), "coverage": covered[test].mean()}
@@ -75,6 +80,38 @@ def run_ihdp(folder):
     ours = scores(OURS, problems)
     rows = {f"{OURS}, {a + 1}-{b}": ours[a:b].mean() for a, b in ((0, 100), (20, 100), (0, 10))}
     show("IHDP", rows | {f"{name}, 1-10": scores(name, problems[:10]).mean() for name in PEERS})
+
+
+def run_svi(folder):
+    problems = (ihdp(folder, replication) for replication in range(1, 101))
+    show("SVI alone", {"IHDP 1-100": scores(OURS, problems, method="svi").mean()})
+
+
+def run_amounts(folder):
+    rows = {}
+    for recipe in RECIPES:
+        problems = [amounts(recipe, seed) for seed in range(3, 6)]
+        ours = scores(OURS, problems, by_subgroup=True).mean()
+        peers = {name: scores(name, problems).error.mean() for name in [*PEERS, *AMOUNT_PEERS][1:]}
+        rows[recipe] = {OURS: ours.error, **peers, "ratio to best": ours.error / min(peers.values())}
+        rows[recipe] |= ours[["coverage", "subgroups covered", "seconds"]].to_dict()
+    show("Amounts and counts", rows)
+
+
+def run_earnings(folder):
+    tables = {"RealCause": [realcause(folder, r) for r in range(10)], "1% treated": list(map(rare_treatment, range(3)))}
+    show(
+        "Earnings", {f"{kind}, {name}": scores(name, tables[kind]).mean() for kind in tables for name in (OURS, "BART")}
+    )
+
+
+def run_clusters(folder):
+    results = []
+    for frame, effect in map(cluster_trial, range(40)):
+        model = cf.EffectModel(seed=0, progress_bar=False).fit(frame, treatment="t", outcome="y", cluster="village")
+        lower, upper = model.ate_interval()
+        results.append({"ATE covered": lower <= effect <= upper, "width": upper - lower})
+    show("Cluster-randomised trials", {"40 trials of 30 villages": pd.DataFrame(results).mean()})
 
 
 def run_acic(folder):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from ppl_cf.effects import saving
+from ppl_cf.effects import as_scm, saving
 from ppl_cf.effects.comparison import Comparison
 from ppl_cf.effects.counterfactual import counterfactuals
 from ppl_cf.effects.decisions.methods import DecisionMethods
@@ -28,6 +28,7 @@ from ppl_cf.effects.tables.roles import Design
 from ppl_cf.effects.tables.table import Profiles, Schema, Units, read_training
 from ppl_cf.errors import QueryError, check_prob
 from ppl_cf.progress import progress
+from ppl_cf.scm import SCM
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -404,6 +405,23 @@ class EffectModel(DecisionMethods):
         refuse_doses(arms, "to_arviz", "Use expected_interval or effect_interval.")
         contrasts = [arms.contrast(treated, control)] if len(arms) == 2 else arms.contrasts(treated, control)
         return to_arviz(training, contrasts, max_rows)
+
+    def to_scm(self) -> SCM:
+        """The fit as an `SCM`, with a site for each covariate, the treatment and the outcome, and 64 posterior draws.
+
+        A unit keeps its rank, as in `counterfactual`. Covariates that a question leaves open are drawn from a smooth
+        summary of the training rows, and do not cause each other.
+
+        Examples
+        --------
+        >>> trial = pd.DataFrame({"age": [30, 50] * 20, "drug": [0] * 20 + [1] * 20})
+        >>> trial["relief"] = trial.drug * trial.age / 10
+        >>> scm = cf.EffectModel(seed=0).fit(trial, treatment="drug", outcome="relief").to_scm()
+        >>> round(scm.query("relief(drug=1)", given={"age": 50, "drug": 0, "relief": 0}).mean, 1)
+        5.0
+        """
+        refuse_doses(self._schema().arms, "to_scm", "Use expected or counterfactual.")
+        return as_scm.to_scm(self._schema(), self.posterior_, self._digested().population)
 
     def plot(
         self,

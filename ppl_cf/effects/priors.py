@@ -46,6 +46,9 @@ class Priors:
     shape_slope: float = 0.5
     shape_between_arms: float = 0.2
 
+    # Effects on amounts and counts multiply more often than they add.
+    linear_link_cost: float = 3.0
+
     # Where an arm has no rows, its predictor may be off by this much. The data do not bound it.
     ignorance: float = 0.6
     log_odds_ignorance: float = 1.5

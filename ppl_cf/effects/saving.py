@@ -15,6 +15,7 @@ from ppl_cf.effects.features.terms import Factor
 from ppl_cf.effects.fitted.noise import CONTEXT, Noise
 from ppl_cf.effects.fitted.outcome import Outcome
 from ppl_cf.effects.fitted.overlap import Overlap
+from ppl_cf.effects.fitted.population import Population
 from ppl_cf.effects.fitted.posterior import Correction, History, Posterior
 from ppl_cf.effects.tables.arms import Arms
 from ppl_cf.effects.tables.covariates import Categorical, Covariates, Numeric
@@ -93,6 +94,7 @@ FORMAT = FileFormat(
         "Numeric": Numeric,
         "Outcome": Outcome,
         "Overlap": Overlap,
+        "Population": Population,
         "Posterior": _Posterior1,
         "Posterior 2": Posterior,
         "Representation": Representation,

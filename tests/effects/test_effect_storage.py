@@ -43,6 +43,30 @@ def test_version_1_still_predicts_the_same(path):
     assert np.allclose(found, rows[["effect", "lower", "upper"]], atol=1e-4)
 
 
+def test_version_2_still_predicts_the_same():
+    rows, model = pd.read_csv(SAVED / "version_2.csv"), cf.EffectModel.load(SAVED / "version_2.npz")
+    found = np.column_stack([model.effect(rows), *model.effect_interval(rows), model.counterfactual(rows)["mean"]])
+    assert np.allclose(found, rows[["effect", "lower", "upper", "counterfactual"]], rtol=1e-4, atol=1e-4)
+    assert model.summary().family == "positive"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_row_is_saved_unless_asked_for(clinic, path, version):
+    model = clinic.model if version == 2 else cf.EffectModel.load(path)
+    rows, x = clinic.frame if version == 2 else pd.read_csv(SAVED / "version_1.csv"), model.units_.x
+    model.save(path)
+    with np.load(path) as archive:
+        saved = np.concatenate([array.ravel() for array in archive.values()])
+    assert np.isin(x[0], saved).mean() < 0.1 and np.isin(model.units_.y, saved).mean() < 0.1
+    loaded = cf.EffectModel.load(path)
+    assert np.allclose(loaded.effect_interval(rows), model.effect_interval(rows), atol=1e-3)
+    assert loaded.ate_interval() == pytest.approx(model.ate_interval())
+    with pytest.raises(cf.DataError, match="with_rows=True"):
+        loaded.effect()
+    model.save(path, with_rows=True)
+    assert np.array_equal(cf.EffectModel.load(path).effect(), model.effect())
+
+
 def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
     model, before = cf.EffectModel.load(path), path.read_bytes()
 

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppl_cf as cf
+from ppl_cf.effects.tables.fingerprint import Fingerprint
+from ppl_cf.effects.tables.roles import Design
 from ppl_cf.effects.tables.table import read_training
 
 rng, ROWS = np.random.default_rng(0), 120
@@ -20,11 +22,11 @@ CLEAN = pd.DataFrame(
         "y": rng.normal(size=ROWS).round(3),
     }
 )
-ODD = np.arange(ROWS) % 2 == 1
+ODD, BEFORE = np.arange(ROWS) % 2 == 1, rng.normal(80, 10, ROWS)
 
 
-def read(frame, treatment="t", outcome="y", covariates=None):
-    return read_training(frame, treatment, outcome, covariates)
+def read(frame, treatment="t", outcome="y", covariates=None, **design):
+    return read_training(frame, treatment, outcome, covariates, Design(**design))
 
 
 def assert_same(first, second):
@@ -77,6 +79,9 @@ REFUSED = {
     "'patient' .* identifier": {"patient": rng.permutation(ROWS) + 1000},
     "'group' only repeats the treatment": {"group": CLEAN.t.map({0: "a", 1: "b"})},
     "'again' is a copy of the outcome": {"again": CLEAN.y},
+    "computed from 'before', 'after'": {"before": BEFORE, "after": (BEFORE + CLEAN.y).round(2)},
+    "computed from 'price', 'sold'": {"price": BEFORE, "sold": np.exp(CLEAN.y) / BEFORE, "y": np.exp(CLEAN.y)},
+    "never varies .* cluster='ward'": {"ward": np.arange(ROWS) // 6 * 7, "t": np.arange(ROWS) // 6 % 2},
     "'tags' holds lists": {"tags": [[row] for row in range(ROWS)]},
 }
 
@@ -85,6 +90,52 @@ REFUSED = {
 def test_refusal_names_the_column(message, change):
     with pytest.raises(cf.DataError, match=message):
         read(CLEAN.assign(**change))
+
+
+@pytest.mark.parametrize("change", [{}, {"y": CLEAN.y > 1}, {"age": 1}], ids=["plain", "events", "few cells"])
+def test_rows_repeated_by_a_join_need_a_cluster(change):
+    joined = pd.concat([CLEAN.assign(**change)] * 3)
+    with pytest.raises(cf.DataError, match="drop_duplicates"):
+        read(joined)
+    assert read(joined, cluster=joined.index)[1].cluster.max() == ROWS - 1
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.integers(0, 10**6), st.integers(2, 200), st.sampled_from([0, 0.3, 1, 30]), st.sampled_from([0.03, 0.5]))
+def test_rows_that_are_equal_by_chance_pass(seed, levels, noise, share):
+    rng = np.random.default_rng(seed)
+    x, t = rng.integers(levels, size=800), rng.random(800) < share
+    y = (np.sin(x) * 10 + 5 * t + noise * rng.normal(size=800)).round()
+    assert len(read(pd.DataFrame({"x": x, "high": x > levels / 2, "t": t, "y": y}))[1].y) == 800
+
+
+DESIGNS = {
+    "weights 'age' must be above 0": {"weights": "age"},
+    "cluster 'age' is missing": {"cluster": "age"},
+    "only 3 of the clusters": {"cluster": "city"},
+    "must lie between 0 and 1": {"propensity": "smoker"},
+    "does not match who was treated": {"propensity": 0.9},
+    "does not match who was": {"propensity": np.where(CLEAN.t, 0.7, 0.3)},
+    "add up to 1": {"propensity": {0: 0.5, 1: 0.7}},
+}
+
+
+@pytest.mark.parametrize(("message", "design"), DESIGNS.items(), ids=DESIGNS)
+def test_bad_designs(message, design):
+    with pytest.raises(cf.DataError, match=message):
+        read(CLEAN, **design)
+
+
+def test_design_columns_are_no_covariates():
+    frame = CLEAN.assign(w=1 + ODD, home=np.arange(ROWS) // 2, p=np.where(ODD, 0.45, 0.55))
+    assert_same(read(frame, weights="w", cluster=frame.home, propensity={1: "p"}), read(CLEAN))
+
+
+def test_a_fingerprint_knows_its_own_rows_only():
+    units = read(CLEAN)[1]
+    fingerprint = Fingerprint.of(units.take(np.arange(60)))
+    assert fingerprint.seen_share(units.take(np.arange(10, 50))) == 1
+    assert fingerprint.seen_share(units.take(np.arange(60, ROWS))) == 0
 
 
 def test_bad_arguments():

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.effects.diagnostics.training import Training
+from ppl_cf.effects.fitted.population import Population
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.tables.table import Schema
 from ppl_cf.results.report import Block, Report, rounded
 
 _MOST_R_HAT = 1.5  # beyond it, runs of the search differ by more than the spread within each
+_POPULATION_ROWS = 20_000
 _MOST_UNSUPPORTED = 0.02
 _EXTREME = 10.0  # robust standard deviations
 # The largest gap between the share of outcomes below a quantile and its level: that matters, and by chance at 1%.
@@ -70,7 +72,7 @@ class Summary(Report):
 
 @dataclass
 class Digest:
-    """All that a summary needs of the training rows. It holds none of them, so it is saved in their place."""
+    """All that `summary` and `to_scm` need of the training rows. It holds none, and is saved in their place."""
 
     averages: np.ndarray
     overlap: dict[str, np.ndarray]
@@ -80,6 +82,7 @@ class Digest:
     ranked_rows: int
     extreme_rows: int
     design: list[str]
+    population: Population
 
     @classmethod
     def of(cls, fit: Training) -> "Digest":
@@ -88,6 +91,7 @@ class Digest:
             units.propensity is not None
         )
         return cls(
+            population=Population.of(fit.schema.covariates, fit.sample(_POPULATION_ROWS)),
             averages=fit.averages(),
             overlap=fit.overlap(),
             moves=fit.moves(),

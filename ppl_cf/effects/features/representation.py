@@ -23,13 +23,17 @@ _ROWS_A_QUANTILE = 5  # made-up points take their values from means of at least 
 
 @dataclass
 class Kernel:
-    """Features whose inner products approximate a Gaussian process on some of the covariates."""
+    """Features whose inner products approximate a Gaussian process on some of the covariates.
+
+    `covariance`, between arms, is that of the process, once a search has settled it.
+    """
 
     columns: np.ndarray
     relevance: np.ndarray
     centres: np.ndarray
     whitener: np.ndarray
     centres_are_rows: bool = False
+    covariance: np.ndarray | None = None
 
     @classmethod
     def spanning(cls, x: np.ndarray, relevance: np.ndarray, most: int, rng: np.random.Generator) -> "Kernel":
@@ -193,7 +197,7 @@ class Surface:
     def pruned(self) -> "Surface":
         """The same function, without the parts that have no weight."""
         phi, kept = self.representation.only(np.abs(self.weights).max((0, 2)) > 0)
-        return Surface(phi, self.weights[:, kept])
+        return Surface(phi, np.ascontiguousarray(self.weights[:, kept]))  # as when loaded, so sums round alike
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """For a surface with one draw, its value as (arms, rows)."""
@@ -218,6 +222,16 @@ class Ensemble:
         total = sum(surface.weights.shape[2] for surface in self.surfaces)
         shares = (Surface(s.representation, s.weights.sum(2, keepdims=True) / total) for s in self.surfaces)
         return np.sum([share(inputs, mixtures) for share in shares], axis=0)
+
+    def unresolved(self, x: np.ndarray, mixture: np.ndarray) -> np.ndarray:
+        """For each row, the variance of the processes that their few features leave out, which no data reduce."""
+        variance, draws = np.zeros(x.shape[1]), sum(surface.weights.shape[2] for surface in self.surfaces)
+        for surface in self.surfaces:
+            for kernel in surface.representation.kernels:
+                if isinstance(kernel, Kernel) and kernel.covariance is not None:
+                    share = mixture @ kernel.covariance @ mixture * surface.weights.shape[2] / draws
+                    variance += share * np.maximum(1 - (kernel(x) ** 2).sum(0), 0) if share else 0
+        return variance
 
     def widen(self, factor: float) -> None:
         """Spread each surface's draws about their mean, in place."""

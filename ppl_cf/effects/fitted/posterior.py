@@ -15,6 +15,7 @@ from ppl_cf.effects.fitted.overlap import Overlap, propensities
 from ppl_cf.regression.families import Family
 
 _MOST_LOG_TAIL = 4.0  # no row's tail weighs over about fifty times its arm's
+_LEAST_PULL = 1e-4  # a smaller one is not worth computing
 _MOST_SKEW = 1.5  # beyond it the expansion that places an interval's limits breaks down
 
 
@@ -32,14 +33,17 @@ class Correction:
 
     `tails` say in logs where the lower and the upper tail weigh most, or are None if it is the same everywhere.
     `sizes` holds draws of the multiple of each of the three `patterns`, as (arms, patterns, draws).
+    Where an arm has no rows, its predictor is drawn back by the share in `pulls` towards its own rows' in `levels`.
     """
 
     tails: list[Surface | None]
     sizes: np.ndarray
+    pulls: np.ndarray
+    levels: np.ndarray
 
     @classmethod
     def none(cls, arms: int, draws: int) -> "Correction":
-        return cls([None, None], np.zeros((arms, 3, draws)))
+        return cls([None, None], np.zeros((arms, 3, draws)), np.zeros(arms), np.zeros(arms))
 
 
 @dataclass
@@ -92,6 +96,11 @@ class Posterior:
         limits = np.empty((3, x.shape[1]))
         for rows, draws in self.outcomes(x, novelty, mixture[None]):
             limits[:, rows] = self.interval(draws[0], mixture, prob)
+            if self.outcome.linear and len(mixture) == len(self.ignorance):  # of arms, and not of doses
+                # It differs from row to row, and so is no part of the draws, which serve for averages too.
+                missing = self.outcome.unit**2 * self.ensemble.unresolved(x[:, rows].astype(float), mixture)
+                margin = np.sqrt((limits[2, rows] - limits[0, rows]) ** 2 + ndtri((1 + prob) / 2) ** 2 * missing)
+                limits[1:, rows] = limits[0, rows] - margin, limits[0, rows] + margin
         return limits
 
     def interval(self, draws: np.ndarray, mixture: np.ndarray, prob: float) -> np.ndarray:
@@ -125,7 +134,9 @@ class Posterior:
         for one in np.unique(arm):
             own = np.flatnonzero(arm == one)
             for rows, means in self.outcomes(x[:, own], novelty[own], self.each_arm[[one]]):
-                parameters[0, own[rows]] = (means[0, :, ::stride] - outcome.origin) / outcome.unit
+                kept = means[0, :, ::stride]
+                kept += means[0].mean(1, keepdims=True) - kept.mean(1, keepdims=True)
+                parameters[0, own[rows]] = (kept - outcome.origin) / outcome.unit
             if shape is not None:
                 parameters[1:, own] = context[one][:, own].T @ shape[:, one, :, ::stride]
         family, parameters[0] = outcome.by_mean(parameters[0])
@@ -149,12 +160,17 @@ class Posterior:
         # Without a link, arms can be combined first, and all that they share then cancels.
         before_link = mixtures if outcome.linear else self.each_arm[arms]
         inputs, sizes = self.overlap.inputs(x, log_odds).astype(float), self.correction.sizes
+        emptiness = self.overlap.emptiness(log_odds)
         if every_draw:
             values = self.ensemble(inputs, before_link)
-            unknown = np.maximum(self.overlap.emptiness(log_odds), novelty)
+            unknown = np.maximum(emptiness, novelty)
             values += (before_link[:, None, :] * unknown.T) @ self.ignorance
         else:
             values, sizes = self.ensemble.mean(inputs, before_link), sizes.mean(2, keepdims=True)
+        pulls = self.correction.pulls[:, None] * emptiness
+        if (far := pulls.max(0) > _LEAST_PULL).any():
+            gaps = self.correction.levels[:, None] - self.ensemble.mean(inputs[:, far], self.each_arm)[..., 0]
+            values[:, far] += (before_link @ (pulls[:, far] * gaps))[..., None]
         means = np.ones(log_odds.shape)
         if not outcome.linear:
             means[arms] = outcome.mean(values.mean(2))

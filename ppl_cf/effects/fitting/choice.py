@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl_cf.effects.fitted.outcome import Outcome, positive_mean
 from ppl_cf.effects.fitting.simple import grown
+from ppl_cf.effects.priors import PRIORS
 from ppl_cf.effects.searching.chain import Chain
 from ppl_cf.effects.searching.likelihood import Continuous, Likelihood, Logistic, Tweedie, typical_distance
 from ppl_cf.effects.searching.rows import Rows
@@ -57,7 +58,7 @@ def _best_link(rows: Rows, rng: np.random.Generator) -> Chain:
     multiplying.likelihood = likelihood = _at_power(multiplying, _power(multiplying))
     multiplying.grow(rounds=3, patience=3)
     adding = grown(rows, replace(likelihood, link="linear"), rng)
-    return max(multiplying, adding, key=lambda chain: chain.log_posterior)
+    return adding if adding.log_posterior > multiplying.log_posterior + PRIORS.linear_link_cost else multiplying
 
 
 def _residuals(chain: Chain) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import ndtri, stdtrit
 
-from ppl_cf.effects.features.representation import Surface, chunks
+from ppl_cf.effects.features.representation import CHUNK, Surface, chunks
 from ppl_cf.effects.fitted.posterior import Correction, Posterior
 from ppl_cf.effects.fitting.simple import fit_log_size
 from ppl_cf.effects.searching.averaging import standard_draws
@@ -21,6 +21,7 @@ WILD = 4.0  # an excess of more than so many caps may as well be a typing error
 _AGREEING_ROWS = 4.0  # wild rows move the mean once more than so many point the same way
 _LEAST_TAIL_ROWS, _LEAST_TAIL_SHARE = 10, 0.1  # of the squared residuals: a lighter tail needs no pattern of its own
 _TAIL_POWER = 1.0  # a tail's weight varies mostly by how many rows reach it, as a Poisson count does
+_SHRINKAGE = 2.0  # the most at which James and Stein's rule still does no harm on average
 _WIDENING = 1.07  # residuals are smaller than errors, and the features were chosen on these rows
 _DRAWN_ROWS = 20_000  # enough to tell how each draw's mean differs from the others'
 
@@ -30,16 +31,19 @@ def fit_correction(
 ) -> Correction:
     """For a `posterior` with no correction yet. `weight` is each row's inverse chance of being seen in its arm."""
     outcome, x, arm = posterior.outcome, rows.inputs, rows.arm
-    means = outcome.mean(posterior.predictors(x))
+    predictors = posterior.predictors(x)
+    means = outcome.mean(predictors)
     mean, relative = rows.own(means), rows.own(posterior.noise.relative(x))
     noise = posterior.noise.sd.mean(1)[arm] ** 2
     body = likelihood.capped(rows.y, mean, noise, relative**-2)
     excess = rows.y - mean - body
     parts = np.array([body, np.minimum(excess, 0), np.maximum(excess, 0)])
     size = outcome.noise_scale(mean) * relative + 1e-12
-    correction = Correction([_fit_tail(rows, tail / size, body / size, rng) for tail in parts[1:]], np.zeros(0))
-
     weight = weight / np.bincount(arm, weight)[arm]
+    levels = np.bincount(arm, weight * rows.own(predictors))
+    tails = [_fit_tail(rows, tail / size, body / size, rng) for tail in parts[1:]]
+    correction = Correction(tails, np.zeros(0), _pulls(posterior, x, levels, rng), levels)
+
     member = csr_array((weight, (arm, np.arange(len(arm)))))
     totals, errors = member @ parts.T, _sampling_errors(parts * weight, rows, weight, posterior.noise.sd.shape[1], rng)
     # An arm's residuals may by chance be too small, as where it has no events.
@@ -68,6 +72,19 @@ def fit_correction(
         patterns[piece] = rows.take(piece).own(posterior.patterns(x[:, piece], log_odds, means[:, piece], correction))
     correction.sizes = (totals[..., None] + errors) / (member @ patterns + 1e-12)[..., None]
     return correction
+
+
+def _pulls(posterior: Posterior, x: np.ndarray, levels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """How far to draw each arm's extrapolation back to its level: as far as it is unsure, by James and Stein's rule."""
+    x, overlap, arms = x[:, rng.permutation(x.shape[1])[:CHUNK]], posterior.overlap, posterior.each_arm
+    log_odds, pulls = overlap.log_odds(x), np.zeros(len(levels))
+    for arm, empty in enumerate(overlap.emptiness(log_odds) > 0.5):
+        if empty.any():
+            inputs = overlap.inputs(x, log_odds)[:, empty].astype(float)
+            own, others = posterior.ensemble(inputs, np.array([arms[arm], (1 - arms[arm]) / (len(arms) - 1)]))
+            doubt, reach = (own - others).var(1).mean(), np.mean((own.mean(1) - levels[arm]) ** 2)
+            pulls[arm] = min(_SHRINKAGE * doubt / (reach + 1e-12), 1)
+    return pulls
 
 
 def _fit_tail(rows: Rows, tail: np.ndarray, body: np.ndarray, rng: np.random.Generator) -> Surface | None:

@@ -1,11 +1,12 @@
 """The last stage of a search: posterior draws of the weights and the noise, from many states of a chain."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from ppl_cf.effects.features.representation import Surface
+from ppl_cf.effects.features.representation import Kernel, Surface
 from ppl_cf.effects.searching.blocks import LEARNED_KERNELS
 from ppl_cf.effects.searching.chain import Chain
 from ppl_cf.effects.searching.gram import Layer
@@ -63,18 +64,27 @@ def standard_draws(count: int, draws: int, rng: np.random.Generator) -> np.ndarr
 def _stretch(chain: Chain, states: int, goes_on: bool, bar: tqdm) -> Stretch:
     """Draws from some states of the chain on one Gram matrix, after a sixth as many to warm up."""
     sampler, draws, noise, widening = chain.sampler(), [], [], []
+    arms = chain.rows.arms
+    covariances = {source: np.zeros((arms, arms)) for source in chain.offer.kernels if source.kind in LEARNED_KERNELS}
     for state in range(-1 - states // 6, states):
         sampler.sweep_terms(2, _SPARE_SLOTS)
         layer = chain.settle(sampler, share=1.0 if len(chain.rows.y) < _MOST_ROWS_FOR_FULL_SWEEPS else 0.5)
         if state >= 0:
             draws.append(weight_draws(chain, layer, DRAWS_PER_STATE))
             noise.append(chain.draw_noise(layer, DRAWS_PER_STATE))
-            learned_metric = any(sampler.blocks[name].source.kind in LEARNED_KERNELS for name, _ in chain.state.on)
-            widening.append(_KERNEL_WIDENING if learned_metric else WIDENING)
+            widening.append(WIDENING)
+            for (name, head), (_, amplitude) in chain.state.on.items():
+                if (source := sampler.blocks[name].source) in covariances:
+                    covariances[source] += amplitude**2 * np.outer(chain.loadings[head], chain.loadings[head]) / states
+                    widening[-1] = _KERNEL_WIDENING
         bar.update()
     weights = np.concatenate(draws, axis=2)
     weights += np.repeat(widening, DRAWS_PER_STATE) * (weights - weights.mean(2, keepdims=True))
-    surface = Surface(chain.representation, weights).pruned()
+    kernels = [
+        replace(kernel, covariance=covariances.get(source)) if isinstance(kernel, Kernel) else kernel
+        for source, kernel in zip(chain.offer.kernels, chain.representation.kernels, strict=True)
+    ]
+    surface = Surface(replace(chain.representation, kernels=kernels), weights).pruned()
     if goes_on:
         chain.adopt(sampler, layer)
     return Stretch(surface, np.sqrt(np.hstack(noise)))
