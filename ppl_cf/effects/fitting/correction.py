@@ -21,7 +21,7 @@ WILD = 4.0  # an excess of more than so many caps may as well be a typing error
 _AGREEING_ROWS = 4.0  # wild rows move the mean once more than so many point the same way
 _LEAST_TAIL_ROWS, _LEAST_TAIL_SHARE = 10, 0.1  # of the squared residuals: a lighter tail needs no pattern of its own
 _TAIL_POWER = 1.0  # a tail's weight varies mostly by how many rows reach it, as a Poisson count does
-_SHRINKAGE = 2.0  # the most at which James and Stein's rule still does no harm on average
+_PROVEN_REACH = 2.3  # standard errors: an extrapolation that goes less far from its arm's level is not believed
 _WIDENING = 1.07  # residuals are smaller than errors, and the features were chosen on these rows
 _DRAWN_ROWS = 20_000  # enough to tell how each draw's mean differs from the others'
 
@@ -75,15 +75,16 @@ def fit_correction(
 
 
 def _pulls(posterior: Posterior, x: np.ndarray, levels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """How far to draw each arm's extrapolation back to its level: as far as it is unsure, by James and Stein's rule."""
+    """How far to draw each arm's extrapolation back to its level: wholly, unless it is clearly proven."""
     x, overlap, arms = x[:, rng.permutation(x.shape[1])[:CHUNK]], posterior.overlap, posterior.each_arm
     log_odds, pulls = overlap.log_odds(x), np.zeros(len(levels))
     for arm, empty in enumerate(overlap.emptiness(log_odds) > 0.5):
         if empty.any():
             inputs = overlap.inputs(x, log_odds)[:, empty].astype(float)
             own, others = posterior.ensemble(inputs, np.array([arms[arm], (1 - arms[arm]) / (len(arms) - 1)]))
-            doubt, reach = (own - others).var(1).mean(), np.mean((own.mean(1) - levels[arm]) ** 2)
-            pulls[arm] = min(_SHRINKAGE * doubt / (reach + 1e-12), 1)
+            doubt = min(own.var(1).mean(), (own - others).var(1).mean())
+            reach = np.mean((own.mean(1) - levels[arm]) ** 2)
+            pulls[arm] = min(_PROVEN_REACH**2 * doubt / (reach + 1e-12), 1) ** 2
     return pulls
 
 
