@@ -115,7 +115,7 @@ def attribute(session: Session, question: Question, request: Request, of_varianc
     found = exact_shares(question, players, posterior, of_variance, affordable_runs(structure, sites, _EXACT_VISITS))
     found = found or sampled_shares(question, players, posterior, of_variance, block, rng, request.progress_bar)
     baseline = found.value.mean() - (0 if of_variance else found.shares.sum(axis=1).mean())
-    scores = found.shares[0] if of_variance else root_cause_scores(question, players, posterior, baseline, rng)
+    scores = found.shares[0] if of_variance else root_cause_scores(question, sites, players, posterior, rng)
     ranking = [players[at] for at in np.argsort(-scores, kind="stable")]
 
     def labelled(by_row: np.ndarray) -> pd.Series | pd.DataFrame:

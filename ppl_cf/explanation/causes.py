@@ -113,7 +113,7 @@ def find_causes(
     units = listed or posterior.draw(np.zeros(count, dtype=int), np.random.default_rng([request.seed, 2]))
     holds = np.flatnonzero(happened(question, units))
     units, weights = units.take(holds), units.weights[holds] / units.weights.sum()
-    with progress(None, "causes", request.progress_bar) as bar:
+    with progress(0, "causes", request.progress_bar) as bar:
         most_runs = affordable_runs(structure, sites, MAX_VISITS)
         search = Search(units, question.target, frozenset(effects), children, options, most_runs, bar)
         found = search.witnesses(max_size)

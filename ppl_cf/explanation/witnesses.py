@@ -17,6 +17,7 @@ from tqdm import tqdm
 from ppl_cf.errors import TooLargeError
 from ppl_cf.inference.units import Units, by_unit
 from ppl_cf.language.terms import Term, same
+from ppl_cf.progress import expect
 
 
 class Trials(NamedTuple):
@@ -109,6 +110,7 @@ class Search:
         """The trials in which the event fails, one for each claim; and for the other claims, what to try next."""
         self._check_size(len(trials.unit))
         self.runs += len(trials.unit)
+        expect(self.bar, len(trials.unit))
         failing, longer, waiting = [], [], 0
         for rows in self.units.batches(len(trials.unit)):
             batch = trials.take(rows)
