@@ -175,7 +175,7 @@ def cheapest(slopes, prices, needed):
 
 
 def recourse(models=6):
-    """Ten variables can be set. The target's own noise is known, or is unknown and the goal must hold nine times in ten."""
+    """Ten variables can be set. The target's noise is known, or the goal must hold nine times in ten."""
     for label, seen, margin in (("known noise", 11, 0), ("unknown noise", 10, stats.norm.ppf(0.9))):
         ratios, times = [], []
         for seed in range(models):

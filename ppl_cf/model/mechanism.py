@@ -124,6 +124,8 @@ class ByQuantile(Mechanism):
         if self.site.discrete:
             return gap > precision
         spread = (self.forward(torch.ones_like(noise)) - self.forward(-torch.ones_like(noise))).abs()
+        if self.site.point_masses:  # one of them may cover both of those quantiles
+            spread = spread.maximum(value.abs())
         return missed & (gap > precision * (spread + value.abs().minimum(_MOST_SPREADS * spread)))
 
 
