@@ -14,7 +14,15 @@ import pandas as pd
 from ppl_cf.errors import ConvergenceError, QueryError
 from ppl_cf.explanation.action_search import ROUNDING, ActionSearch, Tried
 from ppl_cf.explanation.levers import Lever, by_name, check_settable, read_levers
-from ppl_cf.explanation.setting import abduct, affordable_runs, check_one_unit, happened, sites_read, upstream
+from ppl_cf.explanation.setting import (
+    FEWEST_DRAWS,
+    abduct,
+    affordable_runs,
+    check_one_unit,
+    happened,
+    sites_read,
+    upstream,
+)
 from ppl_cf.inference.abduction import Abduction
 from ppl_cf.inference.task import Request
 from ppl_cf.inference.units import Units
@@ -100,7 +108,7 @@ def find_recourse(
     check_settable(session, actions)
 
     sizes = _STAGES if structure.batched else _SLOW_STAGES
-    draws = max(_CONFIRMING_DRAWS // structure.draw_count, 2**10) if structure.batched else None
+    draws = max(_CONFIRMING_DRAWS // structure.draw_count, FEWEST_DRAWS) if structure.batched else None
     posterior = abduct(session, question, request, actions, sizes[-1], draws)
     stages, is_listed = _stages(posterior, sizes, rng)
     happened(question, stages[0])

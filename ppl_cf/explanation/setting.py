@@ -18,6 +18,7 @@ from ppl_cf.model.structure import Structure, reach
 from ppl_cf.session import Session
 
 _SLOW_VISIT = 2**8  # what a site costs in a model that runs one unit at a time, in visits to a site of a batch
+_MANY_DRAWS, FEWEST_DRAWS = 16, 2**10  # that many posterior draws are pooled, so a sampler takes this few for each
 _FEWEST_KEPT = 8  # of a sampler's particles, for each row and posterior draw
 
 
@@ -58,7 +59,10 @@ def abduct(
     draws: int | None = None,
 ) -> Abduction:
     """The posterior behind the target, with particles for that many `units` a row, out of a sampler's `draws`."""
-    keep = max(units // session.structure.draw_count, _FEWEST_KEPT)
+    structure = session.structure
+    keep = max(units // structure.draw_count, _FEWEST_KEPT)
+    if draws is None and structure.batched and question.rows == 1 and structure.draw_count >= _MANY_DRAWS:
+        draws = FEWEST_DRAWS
     wanted = [*(variable.name for variable in variables(question.target)), *open_sites]
     return session.abduct(question, replace(request, num_samples=draws, keep=keep), wanted, open_sites)
 
