@@ -23,12 +23,12 @@ class Problem:
     def noise(self, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return {name: rng.standard_normal(rows) for name in self.mechanisms}
 
-    def table(self, noise: dict[str, np.ndarray], do: dict[str, float] | None = None) -> pd.DataFrame:
+    def table(self, noise: dict[str, np.ndarray], do: dict[str, np.ndarray] | None = None) -> pd.DataFrame:
         columns = {}
         for name, (parents, function) in self.mechanisms.items():
             columns[name] = function(noise[name], *(columns[parent] for parent in parents.split()))
             if do and name in do:
-                columns[name] = np.full(len(noise[name]), do[name])
+                columns[name] = do[name]
         return pd.DataFrame(columns)
 
 

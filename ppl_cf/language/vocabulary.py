@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ppl_cf.data import cells
+from ppl_cf.data import cells, columns
 from ppl_cf.data.columns import distinct
 from ppl_cf.data.frames import as_series, name_key
 from ppl_cf.errors import DataError, QueryError, listing, suggestion
@@ -146,6 +146,8 @@ class Vocabulary:
             return np.array(self.number(name, values))
         values = as_series(values)
         array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+        if array.dtype.kind in "mM" and array.ndim == 1:  # as days, which is how a learned model knows them
+            return columns.numbers(pd.Series(array), name)
         if array.dtype.kind in "biuf" and name not in self.states and not np.isinf(array).any():
             return array.astype(float)
         column = pd.Series(array.ravel(), dtype=object if array.dtype.kind in "OU" else None)

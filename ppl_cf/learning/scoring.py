@@ -18,6 +18,7 @@ from ppl_cf.regression.families import Family, Hurdle, Unordered, Warped
 
 _ROWS_TESTED = 20_000
 _FEWEST_ROWS = 10  # with a value, for a test of it to be trusted
+_EXACT = 1 - 1e-8  # a column that its parents explain this well has no noise to test
 _LEVELS = np.linspace(0, 1, 41)
 _MOST_LABELS = 8  # of a column's labels, the commonest are tested
 
@@ -36,7 +37,8 @@ class Scorer:
         tested = self.rng.permutation(count)[:_ROWS_TESTED]
         rows, parameters = rows[tested], [parameter[tested] for parameter in parameters]
         values = torch.from_numpy(self.columns[name][rows])
-        noise = family.noise(parameters, values, torch.from_numpy(self.rng.standard_normal(len(rows)))).numpy()
+        spare, explained = self.rng.standard_normal(len(rows)), _explained(family, parameters, values)
+        noise = spare if explained > _EXACT else family.noise(parameters, values, torch.from_numpy(spare)).numpy()
         ranks = np.sort(ndtr(noise))
         gap = np.abs(ranks - (np.arange(len(rows)) + 0.5) / len(rows)).max()
 
@@ -49,10 +51,10 @@ class Scorer:
         own = _curves(noise, is_labels=False)[:, :2]
         return Score(
             name,
-            _describe(family),
+            "constant" if np.isnan(explained) else _describe(family),
             count,
             left_out,
-            _explained(family, parameters, values),
+            explained,
             float(family.log_prob(parameters, values).mean()),
             ranks.searchsorted(_LEVELS, side="right") / len(rows) - _LEVELS,
             float(gap),

@@ -16,8 +16,10 @@ _MOST_GRADES = 12  # whole numbers up to this may be grades on a scale
 _UNSEEN_GRADES = 3  # how many grades above the highest one seen stay possible
 _UNSEEN = 1e-3  # the rows that a label counts as before any is seen
 _LARGEST_COUNT = 1000  # whole numbers whose median is larger are measurements
-_NOT_A_COUNT = 0.03  # in nats a row: whole numbers are counts, unless another family fits them clearly better
+_NOT_A_COUNT = 0.03  # in nats a row: whole numbers that get small are counts, unless clearly measurements
 _POINT_MASS = 0.05  # a value that this share of a continuous column has may need a probability of its own
+_FEW_VALUES = 7  # with no more than these, each gets one
+_SMALL_COUNT = 3  # counts that are often zero are often this small too; amounts are not
 _IN_REACH = 0.04  # in nats a row: a family this far behind after the first rounds may still win
 _RIVALS = 20.0  # nats within which a second fit of the best family is kept
 
@@ -43,7 +45,11 @@ def for_labels(values: np.ndarray, count: int, is_ordered: bool) -> list[Option]
 
 def for_counts(values: np.ndarray) -> list[Option]:
     """The discrete families that can give some numbers, if any can."""
-    if not np.ptp(values) or values.min() < 0 or (values % 1).any() or np.median(values) > _LARGEST_COUNT:
+    if not np.ptp(values) or values.min() < 0 or (values % 1).any():
+        return []
+    positive, usual = values[values > 0], point_mass(values)
+    is_amount = usual is not None and (usual > 0 or np.quantile(positive, 0.1) > _SMALL_COUNT)
+    if np.median(positive) > _LARGEST_COUNT or (is_amount and values.max() > _MOST_GRADES):
         return []
     if values.max() == 1:
         return for_labels(values, 2, is_ordered=True)
@@ -62,7 +68,7 @@ def may_be_measured(values: np.ndarray) -> bool:
 
 def for_measurements(values: np.ndarray, candidates: Candidates, floor: float | None, is_whole: bool) -> list[Option]:
     """Continuous families, on the scales that look promising."""
-    extra = _NOT_A_COUNT * len(values) * is_whole
+    extra = _NOT_A_COUNT * len(values) * (is_whole and values.min() < _MOST_GRADES)
     if not candidates.parents:
         return [Option(warped(values, normalising_warp(values, floor)), extra)]
     terms = candidates.terms
@@ -81,7 +87,7 @@ def for_measurements(values: np.ndarray, candidates: Candidates, floor: float | 
 def point_mass(values: np.ndarray) -> float | None:
     """A value that is far commoner than rounding can explain, or a repeated zero that nothing falls below."""
     distinct, counts = np.unique(values, return_counts=True)
-    usual = np.sort(counts)[-3] if len(counts) > 2 else 0
+    usual = np.sort(counts)[-3] if len(counts) > _FEW_VALUES else 0
     if counts.max() >= max(_POINT_MASS * len(values), 3 * usual, 3) or len(distinct) == 1:
         return float(distinct[counts.argmax()])
     return 0.0 if distinct[0] == 0 and counts[0] > 2 * np.median(counts) else None

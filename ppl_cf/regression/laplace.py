@@ -25,6 +25,7 @@ class Block:
     variance: float = 1.0
     is_fixed: bool = False
     cost: float = 0.0  # minus the log prior odds of having it at all
+    least_variance: float = _LEAST_VARIANCE
     weights: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def __post_init__(self) -> None:
@@ -136,7 +137,7 @@ class Posterior:
             if not block.is_fixed:
                 used = len(block.features) - self.covariance.diagonal()[place].sum() / block.variance
                 wanted = (mode[place] @ mode[place] + 1e-3 * block.variance) / (max(used, 0) + 1e-3)
-                block.variance = float(np.clip(wanted, max(block.variance / 30, _LEAST_VARIANCE), _MOST_VARIANCE))
+                block.variance = float(np.clip(wanted, max(block.variance / 30, block.least_variance), _MOST_VARIANCE))
         self._invert()
 
     def _step(self) -> float:

@@ -38,7 +38,7 @@ def grow_network(
 class _LeastSquares:
     def __init__(self, inputs: np.ndarray, lines: np.ndarray, target: np.ndarray, precision: np.ndarray) -> None:
         centred = target - np.average(target, weights=precision)
-        scale = np.sqrt(np.average(centred**2, weights=precision))
+        scale = np.sqrt(np.average(centred**2, weights=precision)) or 1.0
         self.root = np.sqrt(precision) * scale
         self.inputs, self.lines, self.target = inputs, lines * self.root, centred / scale * self.root
         self.inner_precision = _INNER_PRECISION

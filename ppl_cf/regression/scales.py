@@ -20,12 +20,18 @@ _ROWS_PER_KNOT = 25
 _EXACT = 1e-5  # the least noise, as a share of a column's spread
 
 
+def _typical_deviation(values: np.ndarray) -> float:
+    """The mean distance from the median, without the farthest rows. It is zero only for a constant."""
+    distances = np.abs(values - np.median(values))
+    return float(np.minimum(distances, np.quantile(distances, 0.95)).mean() or distances.mean())
+
+
 def warped(values: np.ndarray, warp: Warp) -> Warped:
     """The family on that scale, centred and scaled in a way that wild rows do not dominate."""
     opened = warp(torch.from_numpy(values)).numpy()
     cut = len(opened) // 10
     centre = np.sort(opened)[cut : len(opened) - cut].mean()
-    return Warped(warp, float(centre), float(1.25 * np.abs(opened - centre).mean()))
+    return Warped(warp, float(centre), 1.25 * _typical_deviation(opened))
 
 
 def _softness(values: np.ndarray, ends: tuple[float, ...]) -> float:
@@ -49,9 +55,7 @@ def dequantised(values: np.ndarray, floor: float | None, rng: np.random.Generato
     distinct = np.unique(values)
     step = np.diff(distinct).min() if len(distinct) < 0.9 * len(values) else 0.0
     room = np.min([np.full(len(values), np.inf), *(np.abs(values - end) for end in _natural_ends(values, floor))], 0)
-    width = np.maximum(
-        np.minimum(step, room), _EXACT * np.minimum(np.abs(values - np.median(values)).mean(), 100 * room)
-    )
+    width = np.maximum(np.minimum(step, room), _EXACT * np.minimum(_typical_deviation(values), 100 * room))
     return values + width * rng.uniform(-0.5, 0.5, len(values))
 
 

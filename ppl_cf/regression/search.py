@@ -18,6 +18,7 @@ _TOGETHER = 0.2  # terms that gain this share of the best one's nats join in the
 _PROMISING = 1.0  # the nats, before its cost, that make a term's rougher version worth scoring
 _ROUGH, _FINE = 2.0, 0.05  # the nats left to gain when a fit stops, during the search and after it
 _CONSTANT_VARIANCE = 100.0
+_LINE_VARIANCE = 0.1  # at least: many weak parents must not shrink the one effect that is asked about
 _SHAPE_COST = 1.0  # noise is taken to be normal unless its skew or tail gains this much
 _MOST_SEARCHED = 6  # with more main predictors than this, as for many labels, each gets only lines
 # In nats: a term that was left out may be as large as the evidence allows to within this. Where a mechanism has
@@ -62,7 +63,7 @@ class Search:
             blocks.append(Block(at, constant, candidates.features(constant), variance, True, _SHAPE_COST * is_shape))
         if candidates.parents:  # the graph says that each matters, so each has a line, on the scale that suits the link
             lines = terms.lines(np.flatnonzero(terms.is_plain if family.is_linear else terms.is_even), go_on=True)
-            blocks += [Block(at, lines, candidates.features(lines)) for at in self.main]
+            blocks += [Block(at, lines, candidates.features(lines), least_variance=_LINE_VARIANCE) for at in self.main]
         self.posterior = Posterior(family, values, blocks)
         self.posterior.settle(_ROUGH)
         self.has_choices = bool(candidates.parents) and len(self.main) <= _MOST_SEARCHED
@@ -173,4 +174,9 @@ class Search:
             (offer,) = self._offers(at, [Ladder([self.candidates.surfaces[bool(rich)]])])
             variance = offer.largest_variance(_DOUBT_IF_RICH if at in rich or has_fitted_warp else _DOUBT)
             doubts.append(replace(offer.block, variance=variance, is_fixed=True))
+        if "skew" in posterior.family.predictors and any(block.is_fixed and block.cost for block in posterior.blocks):
+            # Where the noise is not normal, a parent may move its mean through a tail, which the fit discounts.
+            lines = self.candidates.terms.lines(np.flatnonzero(self.candidates.terms.is_even))
+            (offer,) = self._offers(posterior.family.predictors.index("skew"), [Ladder([lines])])
+            doubts.append(replace(offer.block, variance=offer.largest_variance(_DOUBT_IF_RICH), is_fixed=True))
         return doubts
