@@ -58,8 +58,8 @@ class Candidates:
         """Each parent's lines, on each of its scales; by whether they go on beyond the margins."""
         terms = self.terms
         sets = [terms.of([parent], mask) for parent in self.parents for mask in (terms.is_plain, terms.is_even)]
-        sets = list(dict.fromkeys(map(tuple, [*sets, np.flatnonzero(terms.is_even)])))
-        return {go_on: [terms.lines(each, go_on) for each in sets] for go_on in (False, True)}
+        distinct = dict.fromkeys(tuple(each) for each in (*sets, np.flatnonzero(terms.is_even)))
+        return {go_on: [terms.lines(each, go_on) for each in distinct] for go_on in (False, True)}
 
     def simple(self, posterior: Posterior, parameter: int, is_main: bool) -> list[Ladder]:
         """Terms in one parent, and for a main predictor the products of two."""

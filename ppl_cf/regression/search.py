@@ -93,7 +93,7 @@ class Search:
 
     def _best_offers(self, parameters: list[int], is_joint: bool) -> list[Block]:
         """The best, and good ones that concern other parents or predictors."""
-        posterior, candidates, offers = self.posterior, self.candidates, []
+        posterior, candidates, offers = self.posterior, self.candidates, list[Offer]()
         slopes = {at: candidates.slopes(posterior, at) for at in self.main if is_joint}
         for at in parameters:
             ladders = candidates.simple(posterior, at, at in self.main)

@@ -60,7 +60,9 @@ class Terms:
 
     def beyond(self) -> Term:
         """A change of slope beyond the margins, where there are no data to speak of it."""
-        return self.products([(0, 1 + at + 2 * self.size) for at in np.flatnonzero(~self.is_tamed & ~self.is_label)])
+        return self.products(
+            [(0, 1 + int(at) + 2 * self.size) for at in np.flatnonzero(~self.is_tamed & ~self.is_label)]
+        )
 
     def interactions(self, first: int, second: int) -> Iterator[Term]:
         """The product of two parents, as they are and on their even scales."""
