@@ -15,6 +15,7 @@ import pandas as pd
 from learned_problems import OWN, PUBLISHED, Problem, networks
 
 import ppl_cf as cf
+from ppl_cf import SCM  # now, so that importing is not timed
 
 FIRST_SEED = 1000  # lower seeds were used in development
 
@@ -26,7 +27,7 @@ def timed(work):
 
 
 def learn(graph, table):
-    return cf.SCM.from_data(graph, table, noise="monotone", seed=0, progress_bar=False)
+    return SCM.from_data(graph, table, noise="monotone", seed=0, progress_bar=False)
 
 
 def with_dowhy(graph, table):
@@ -59,8 +60,8 @@ def accuracy(options):
     gcm.config.disable_progress_bars()
     gcm.config.set_default_n_jobs(1)
     print("| Graph | Error | DoWhy | Ratio | Worst ratio | Coverage | Fit | DoWhy |")
-    for name, problem in OWN.items():
-        runs = []
+    for name in options.graphs:
+        problem, runs = OWN[name], []
         for seed in range(1 if len(problem.mechanisms) > 5 else options.seeds):
             graph, table, rng = draw(problem, seed)
             (seconds, scm), (their_seconds, model) = (timed(lambda: fit(graph, table)) for fit in (learn, with_dowhy))  # noqa: B023
@@ -155,6 +156,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (accuracy, published, growth, checks, real)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
+    parser.add_argument("--graphs", nargs="+", choices=OWN, default=list(OWN), help="for accuracy")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--data", type=Path, help="for real: a folder with real/nhefs.csv and real/pension.csv")
     warnings.simplefilter("ignore")

@@ -16,13 +16,13 @@ from ppl_cf.regression.families import Binary, Family, Hurdle, Warp, Warped
 from ppl_cf.regression.inputs import Inputs, read_inputs, rounded
 from ppl_cf.regression.laplace import Posterior
 from ppl_cf.regression.regression import Regression
-from ppl_cf.regression.scales import dequantised
+from ppl_cf.regression.scales import dequantised, reined_in
 from ppl_cf.regression.search import Search
 from ppl_cf.regression.support import log_odds
 from ppl_cf.regression.terms import Terms
 
-DRAWS = 64
-_WIDENING = 1.1  # the middle 90% of so few draws would otherwise hold only 87% of the posterior
+DRAWS = 48  # every row of a table is answered under each
+_WIDENING = 1.1  # the middle 90% of so few draws would otherwise hold only 86% of the posterior
 _ROWS_SEARCHED = 20_000  # terms are chosen on this many rows, and then fitted to all
 _NEVER = 30.0  # the log odds against a new value in a column that was constant
 _FEW_ROWS = 10  # too few to learn anything of the parents from
@@ -96,7 +96,7 @@ class _Rows:
         """The best of some families. Continuous ones are fitted to the `smoothed` values."""
 
         def values_for(family: Family) -> np.ndarray:
-            return self.values if smoothed is None or family.is_discrete else smoothed
+            return reined_in(smoothed, family) if smoothed is not None and isinstance(family, Warped) else self.values
 
         def start(family: Family) -> Search:
             return Search(family, self.candidates, values_for(family)[:_ROWS_SEARCHED])
@@ -129,7 +129,7 @@ class _Rows:
         if len(values) > _ROWS_SEARCHED:
             features = Candidates(self.inputs, self.parents).features
             blocks = [replace(block, features=features(block.term)) for block in posterior.blocks + doubts]
-            posterior, doubts = Posterior(posterior.family, values, blocks), []
+            posterior, doubts = Posterior(posterior.family, values, blocks, posterior.offsets), []
             posterior.settle(tolerance=1.0)
         posterior.arrange(posterior.blocks + doubts)
         return posterior

@@ -36,7 +36,8 @@ class Block:
 class Posterior:
     """Fisher scoring for the weights, with MacKay's updates of the prior variances in between."""
 
-    def __init__(self, family: Family, values: np.ndarray, blocks: list[Block]) -> None:
+    def __init__(self, family: Family, values: np.ndarray, blocks: list[Block], offsets: np.ndarray) -> None:
+        self.offsets = offsets  # by parameter
         self.family, self.values = family, torch.from_numpy(values)
         self.count = len(family.predictors) + len(family.shapes)
         self.spread = family.predictors.index("spread") if "spread" in family.predictors else None
@@ -73,7 +74,7 @@ class Posterior:
         self.owned = [slice(*edges[at : at + 2]) for at in range(self.count)]
 
     def parameters(self, weights: np.ndarray) -> np.ndarray:
-        return np.stack([weights[own] @ self.features[own] for own in self.owned])
+        return np.stack([weights[own] @ self.features[own] for own in self.owned]) + self.offsets[:, None]
 
     def _log_likelihood(self, parameters: np.ndarray) -> float:
         return float(self.family.log_prob(list(torch.from_numpy(parameters)), self.values).sum())
@@ -151,12 +152,13 @@ class Posterior:
             return self._log_likelihood(self.parameters(weights)) + weights @ (push - 0.5 * precisions * weights)
 
         start = self.log_likelihood + self.weights @ (push - 0.5 * precisions * self.weights)
-        direction = self.covariance @ (self.gradient() + push)
+        gradient = self.gradient() + push
+        direction = self.covariance @ gradient
         for halvings in range(_MOST_HALVINGS):
             weights = self.weights + direction / 2**halvings
             if (reached := objective(weights)) > start:
                 self._set(weights)
-                return reached - start
+                return max(reached - start, direction @ gradient / 8)  # a short step may leave much to gain
         return 0.0
 
     def worth(self, block: Block) -> float:

@@ -16,6 +16,7 @@ _UNNATURAL, _UNNATURAL_PER_ROW = 3.0, 0.01
 _BENDS = (0.005, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 0.995)  # the quantiles at which a free warp's slope is fitted
 _BLUR = np.array([1, 2, 3, 2, 1]) / 9
 _PIECES = 8  # straight ones, between two of those
+_WILD = 100.0  # typical deviations
 _ROWS_PER_KNOT = 25
 _EXACT = 1e-5  # the least noise, as a share of a column's spread
 
@@ -32,6 +33,13 @@ def warped(values: np.ndarray, warp: Warp) -> Warped:
     cut = len(opened) // 10
     centre = np.sort(opened)[cut : len(opened) - cut].mean()
     return Warped(warp, float(centre), 1.25 * _typical_deviation(opened))
+
+
+def reined_in(values: np.ndarray, family: Warped) -> np.ndarray:
+    """Wild values, such as slips of the keyboard, brought in to where the heaviest tail can still discount them."""
+    reach = family.centre + family.unit * torch.tensor([-_WILD, _WILD], dtype=torch.float64)
+    opened = family.warp(torch.from_numpy(values))
+    return np.where((opened < reach[0]) | (opened > reach[1]), family.warp.inverse(opened.clamp(*reach)), values)
 
 
 def _softness(values: np.ndarray, ends: tuple[float, ...]) -> float:

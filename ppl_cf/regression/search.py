@@ -19,6 +19,7 @@ _PROMISING = 1.0  # the nats, before its cost, that make a term's rougher versio
 _ROUGH, _FINE = 2.0, 0.05  # the nats left to gain when a fit stops, during the search and after it
 _CONSTANT_VARIANCE = 100.0
 _LINE_VARIANCE = 0.1  # at least: many weak parents must not shrink the one effect that is asked about
+_FIRST_TAIL = 0.7  # until the first terms are in, noise is symmetric, with tails that wild rows cannot sway
 _SHAPE_COST = 1.0  # noise is taken to be normal unless its skew or tail gains this much
 _MOST_SEARCHED = 6  # with more main predictors than this, as for many labels, each gets only lines
 # In nats: a term that was left out may be as large as the evidence allows to within this. Where a mechanism has
@@ -55,21 +56,29 @@ class Search:
         self.candidates = candidates
         self.main = [at for at, name in enumerate(family.predictors) if name not in _MINOR]
         self.minor = [at for at, name in enumerate(family.predictors) if name in _MINOR]
-        terms, blocks = candidates.terms, []
-        constant = terms.constant()
-        for at, name in enumerate((*family.predictors, *family.shapes)):
-            is_shape = name == "skew" or name.endswith("tail")
-            variance = 1.0 if is_shape or name in family.shapes else _CONSTANT_VARIANCE
-            blocks.append(Block(at, constant, candidates.features(constant), variance, True, _SHAPE_COST * is_shape))
+        terms, blocks, shapes = candidates.terms, [], []
+        constant, names = terms.constant(), (*family.predictors, *family.shapes)
+        offsets = np.array([_FIRST_TAIL * name.endswith("tail") for name in names])
+        for at, name in enumerate(names):
+            ones = candidates.features(constant)
+            if name == "skew" or name.endswith("tail"):
+                shapes.append(Block(at, constant, ones, 1.0, True, _SHAPE_COST, weights=offsets[at : at + 1]))
+            else:
+                blocks.append(Block(at, constant, ones, 1.0 if name in family.shapes else _CONSTANT_VARIANCE, True))
         if candidates.parents:  # the graph says that each matters, so each has a line, on the scale that suits the link
             lines = terms.lines(np.flatnonzero(terms.is_plain if family.is_linear else terms.is_even), go_on=True)
             blocks += [Block(at, lines, candidates.features(lines), least_variance=_LINE_VARIANCE) for at in self.main]
-        self.posterior = Posterior(family, values, blocks)
+        self.posterior = Posterior(family, values, blocks, offsets)
         self.posterior.settle(_ROUGH)
         self.has_choices = bool(candidates.parents) and len(self.main) <= _MOST_SEARCHED
         # What the main predictors have yet to explain would look like spread or skew, so they go first.
-        if self._advance(self.main, is_joint=False) | self._advance(self.main + self.minor, is_joint=False):
-            self._drop_idle(keeps_shapes=True)
+        self._advance(self.main, is_joint=False)
+        if shapes:
+            self.posterior.offsets = 0 * offsets
+            self.posterior.arrange(self.posterior.blocks + shapes)
+            self.posterior.settle(_ROUGH)
+        self._advance(self.main + self.minor, is_joint=False)
+        self._drop_idle(keeps_shapes=True)
 
     def _advance(self, parameters: list[int], is_joint: bool) -> bool:
         """One round. Whether anything was added."""

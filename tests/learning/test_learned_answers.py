@@ -103,6 +103,18 @@ def test_constant_columns_and_new_values_are_surprising_but_possible():
     assert ask(scm, "flat(x=2)", odd[:1]).mean[0] == pytest.approx(37.5)
 
 
+def test_odd_columns_keep_their_values_and_one_wild_row_does_no_harm():
+    x, u = np.random.default_rng(6).normal(size=(2, 300))
+    columns = {"x": x, "wild": np.r_[1e9, (x + u)[1:]], "total": 2 * x + 1, "halves": np.digitize(x + u, [-1, 1]) / 2}
+    table = pd.DataFrame(columns).assign(only="a", day=pd.Timestamp("2020-01-01") + pd.to_timedelta(50 * x + u, "D"))
+    scm, row = learn("x -> {wild total halves only day}", table), table[1:2]
+    assert ask(scm, "wild(x=x + 1) - wild", row).mean[1] == pytest.approx(1, abs=0.25)
+    assert ask(scm, "total(x=1)", row).mean[1] == pytest.approx(3, abs=1e-4)
+    assert ask(scm, "day(x=x + 1) - day", row).mean[1] == pytest.approx(50, abs=0.5)
+    assert set(scm.sample(300, seed=0).halves) == {0, 0.5, 1}
+    assert not scm.check().notes
+
+
 def test_thirty_parents_and_gaps():
     rng = np.random.default_rng(5)
     table = pd.DataFrame(rng.normal(size=(800, 30))).add_prefix("x")
