@@ -112,7 +112,7 @@ def test_odd_columns_keep_their_values_and_one_wild_row_does_no_harm():
     assert ask(scm, "total(x=1)", row).mean[1] == pytest.approx(3, abs=1e-4)
     assert ask(scm, "day(x=x + 1) - day", row).mean[1] == pytest.approx(50, abs=0.5)
     assert set(scm.sample(300, seed=0).halves) == {0, 0.5, 1}
-    assert not scm.check().notes
+    assert scm.check().notes and "'total'" not in " ".join(scm.check().notes)  # the others share their noise
 
 
 def test_thirty_parents_and_gaps():
