@@ -66,14 +66,16 @@ def may_be_measured(values: np.ndarray) -> bool:
     return values.max() > _MOST_GRADES and point_mass(values) is None
 
 
-def for_measurements(values: np.ndarray, candidates: Candidates, floor: float | None, is_whole: bool) -> list[Option]:
+def for_measurements(
+    values: np.ndarray, candidates: Candidates, bounds: tuple[float, ...], is_whole: bool
+) -> list[Option]:
     """Continuous families, on the scales that look promising."""
     extra = _NOT_A_COUNT * len(values) * (is_whole and values.min() < _MOST_GRADES)
     if not candidates.parents:
-        return [Option(warped(values, normalising_warp(values, floor)), extra)]
+        return [Option(warped(values, normalising_warp(values, bounds)), extra)]
     terms = candidates.terms
     trial = [terms.lines(np.flatnonzero(terms.varies)), *candidates.surfaces[:2]]
-    warps = promising_warps(values, np.vstack([candidates.features(term) for term in trial]), floor)
+    warps = promising_warps(values, np.vstack([candidates.features(term) for term in trial]), bounds)
     options = [
         Option(warped(values, warp), cost_of(warp, len(values)) + extra, fit - extra) for warp, fit in warps.items()
     ]

@@ -167,15 +167,15 @@ def _fit_numbers(rows: _Rows) -> _Part:
     counts = choice.for_counts(rows.values)
     if counts and not choice.may_be_measured(rows.values):
         return rows.fit(counts)
-    return _fit_measurements(rows, None, counts)
+    return _fit_measurements(rows, (), counts)
 
 
-def _fit_measurements(rows: _Rows, floor: float | None, counts: list[choice.Option]) -> _Part:
+def _fit_measurements(rows: _Rows, bounds: tuple[float, ...], counts: list[choice.Option]) -> _Part:
     """A value with a probability of its own gets a hurdle, whose two sides are fitted apart."""
     at = choice.point_mass(rows.values)
     if at is None:
-        smoothed = dequantised(rows.values, floor, rows.rng)
-        options = choice.for_measurements(smoothed[:_ROWS_SEARCHED], rows.candidates, floor, is_whole=bool(counts))
+        smoothed = dequantised(rows.values, bounds, rows.rng)
+        options = choice.for_measurements(smoothed[:_ROWS_SEARCHED], rows.candidates, bounds, is_whole=bool(counts))
         return rows.fit(counts + options, smoothed)
 
     is_special = rows.values == at
@@ -183,7 +183,10 @@ def _fit_measurements(rows: _Rows, floor: float | None, counts: list[choice.Opti
     if len(rest.values) < _FEW_ROWS:
         inner = _guessed(rest, at)
     else:
-        inner = _fit_measurements(rest, at if floor is None and at == rows.values.min() else floor, [])
+        # A mass at either extreme is a bound, unless one further out is known already.
+        others = np.append(rest.values, bounds)
+        is_bound = not others.min() < at < others.max()
+        inner = _fit_measurements(rest, tuple(sorted((*bounds, at))) if is_bound else bounds, [])
     odds = _NEVER if is_special.all() else log_odds(is_special)
     gate = (
         _unfitted(rows, Binary(odds))

@@ -46,40 +46,40 @@ def _softness(values: np.ndarray, ends: tuple[float, ...]) -> float:
     return rounded(min(_HARD * np.ptp(values), *(np.abs(values - end).min() / 1000 for end in ends)), digits=1)
 
 
-def _natural_ends(values: np.ndarray, floor: float | None) -> tuple[float, ...]:
-    if floor:
-        return (floor,)
+def _natural_ends(values: np.ndarray, bounds: tuple[float, ...]) -> tuple[float, ...]:
+    if any(bounds):
+        return bounds
     return () if values.min() <= 0 else (0.0, 1.0) if values.max() < 1 else (0.0,)
 
 
-def natural_warp(values: np.ndarray, floor: float | None) -> Warp:
-    """The logit for shares, the logarithm for other positive numbers or above a floor, and otherwise none."""
-    ends = _natural_ends(values, floor)
+def natural_warp(values: np.ndarray, bounds: tuple[float, ...]) -> Warp:
+    """The logit for shares, the logarithm for other positive numbers or beside known `bounds`, and otherwise none."""
+    ends = _natural_ends(values, bounds)
     return Warp(ends, _softness(values, ends)) if ends else Warp()
 
 
-def dequantised(values: np.ndarray, floor: float | None, rng: np.random.Generator) -> np.ndarray:
+def dequantised(values: np.ndarray, bounds: tuple[float, ...], rng: np.random.Generator) -> np.ndarray:
     """Rounded values spread over their steps, and exact ones a little, so that no spread can shrink to nothing."""
     distinct = np.unique(values)
     step = np.diff(distinct).min() if len(distinct) < 0.9 * len(values) else 0.0
-    room = np.min([np.full(len(values), np.inf), *(np.abs(values - end) for end in _natural_ends(values, floor))], 0)
+    room = np.min([np.full(len(values), np.inf), *(np.abs(values - end) for end in _natural_ends(values, bounds))], 0)
     width = np.maximum(np.minimum(step, room), _EXACT * np.minimum(_typical_deviation(values), 100 * room))
     return values + width * rng.uniform(-0.5, 0.5, len(values))
 
 
-def normalising_warp(values: np.ndarray, floor: float | None) -> Warp:
+def normalising_warp(values: np.ndarray, bounds: tuple[float, ...]) -> Warp:
     """A warp under which the values are close to normal, whatever their shape. Each knot averages several rows."""
-    bounds = natural_warp(values, floor)
-    opened = np.sort(bounds(torch.from_numpy(values)).numpy())
+    base = natural_warp(values, bounds)
+    opened = np.sort(base(torch.from_numpy(values)).numpy())
     scores = ndtri((np.arange(len(opened)) + 0.5) / len(opened))
     count = int(min(len(opened) / _ROWS_PER_KNOT, 2 * len(opened) ** (1 / 3), 48))
     if count < 3:
-        return bounds
+        return base
     reach = -scores[4]
     groups = np.digitize(scores, np.linspace(-reach, reach, count - 1))
     sizes = np.bincount(groups)
     knots, scores = (np.bincount(groups, part)[sizes > 1] / sizes[sizes > 1] for part in (opened, scores))
-    return Warp(bounds.ends, bounds.softness, tuple(knots.tolist()), tuple(scores.tolist()))
+    return Warp(base.ends, base.softness, tuple(knots.tolist()), tuple(scores.tolist()))
 
 
 def is_natural(warp: Warp) -> bool:
@@ -162,22 +162,28 @@ def _ends_below(values: np.ndarray) -> list[float]:
     return list(dict.fromkeys(float(end) for end in ends if 0 < least.min() - end < 10 * span))
 
 
-def promising_warps(values: np.ndarray, features: np.ndarray, floor: float | None) -> dict[Warp, float]:
+def promising_warps(values: np.ndarray, features: np.ndarray, bounds: tuple[float, ...]) -> dict[Warp, float]:
     """The plainest warp, and ever freer ones that do better in a quick trial, with their log likelihood less cost.
 
-    `features` is by feature and row. With a `floor`, all are bounded there.
+    `features` is by feature and row. All keep to the known `bounds`.
     """
-    lower, upper = _ends_below(values) if floor is None else [floor], [0 - end for end in _ends_below(-values)]
-    single = [Warp((end,), _softness(values, (end,))) for end in lower + upper * (floor is None)]
+    lower = [end for end in bounds if end < values.min()] or _ends_below(values)
+    upper = [end for end in bounds if end > values.max()] or [0 - end for end in _ends_below(-values)]
+    single = [Warp((end,), _softness(values, (end,))) for end in lower + upper if set(bounds) <= {end}]
     double = [Warp(ends, _HARD * np.ptp(values)) for ends in product(lower, upper)]
-    natural = natural_warp(values, floor)
+    natural = natural_warp(values, bounds)
     trial, found = _Trial(values, features), dict[Warp, float]()
-    for warps in ([Warp() if floor is None else single[0]], [natural], single + double, [trial.free(natural)]):
+    for warps in (
+        [Warp(bounds, _softness(values, bounds)) if bounds else Warp()],
+        [natural],
+        single + double,
+        [trial.free(natural)],
+    ):
         warp, score = trial.best(warps)
         if warp.ends and not warp.knots:
             # An end that was fitted is only known to within its gap from the data, and new rows may cross it.
             gap = min(np.abs(values - end).min() for end in warp.ends)
-            is_hard = is_natural(warp) or floor is not None
+            is_hard = is_natural(warp) or bool(bounds)
             warp = replace(warp, softness=_softness(values, warp.ends) if is_hard else rounded(gap / 2, digits=1))
         if score > max(found.values(), default=-np.inf) + 1:
             found[warp] = score
