@@ -17,7 +17,7 @@ from scipy import stats
 
 import ppl_cf as cf
 
-GRID = torch.linspace(-9, 9, 900_001, dtype=torch.float64)
+GRID = torch.linspace(-9, 9, 300_001, dtype=torch.float64)
 WRONG = 5  # standard errors
 
 
@@ -39,7 +39,7 @@ def frame(rng):
 
 
 def curve(rng):
-    """A function of one standard normal noise, and a place where it is of interest."""
+    """A function of one standard normal noise, a place where it is of interest, and a grid that is fine there."""
     at, width, height = rng.uniform(-3, 3), 10 ** rng.uniform(-3, -1), rng.uniform(3, 7)
     curves = [
         (lambda u: u, rng.uniform(-6.5, 6.5)),
@@ -51,7 +51,8 @@ def curve(rng):
         (lambda u: u + height * torch.exp(-(((u - at) / width) ** 2)), at + width / 2),
         (lambda u: (2 * u) % 3, at),
     ]
-    return curves[rng.integers(len(curves))]
+    fine = torch.linspace(at - 4 * width, at + 4 * width, 300_000)
+    return *curves[rng.integers(len(curves))], torch.cat([GRID, fine]).sort().values
 
 
 def sensor(rng):
@@ -71,15 +72,15 @@ def along(weights):
     return sum(float(weight) * normal(f"x{at}") for at, weight in enumerate(weights))
 
 
-def quadrature(log_likelihood):
+def quadrature(log_likelihood, grid=GRID):
     """The log evidence, and the posterior mean of the noise."""
-    log_posterior = log_likelihood - GRID**2 / 2
-    return float(log_posterior.logsumexp(0)), float(log_posterior.softmax(0) @ GRID)
+    log_posterior = log_likelihood - grid**2 / 2 + torch.gradient(grid)[0].log()
+    return float(log_posterior.logsumexp(0)), float(log_posterior.softmax(0) @ grid)
 
 
 def narrow_sensors(rng):
     """One to three readings of a curve. The later ones may contradict the first."""
-    (shape, place), family, weights, (offset, unit) = curve(rng), sensor(rng), direction(rng), frame(rng)
+    (shape, place, grid), family, weights, (offset, unit) = curve(rng), sensor(rng), direction(rng), frame(rng)
     count = 1 if family in (dist.Normal, dist.Laplace) else rng.integers(1, 4)
     scales = 10 ** rng.uniform(-3, -0.3, count)
     seen = float(shape(torch.tensor(place))) + np.where(np.arange(count), rng.normal(0, 2, count), 0)
@@ -89,9 +90,9 @@ def narrow_sensors(rng):
         for at in range(count):
             pyro.sample(f"y{at}", family(offset + unit * level, unit * scales[at]))
 
-    fit = sum(family(shape(GRID), scale).log_prob(torch.tensor(y)) for scale, y in zip(scales, seen, strict=True))
+    fit = sum(family(shape(grid), scale).log_prob(torch.tensor(y)) for scale, y in zip(scales, seen, strict=True))
     return Case(
-        model, "x0", {f"y{at}": offset + unit * y for at, y in enumerate(seen)}, weights[0] * quadrature(fit)[1]
+        model, "x0", {f"y{at}": offset + unit * y for at, y in enumerate(seen)}, weights[0] * quadrature(fit, grid)[1]
     )
 
 
@@ -121,15 +122,18 @@ def two_regimes(rng):
     """Are the readings of several curves precise, or noisy?"""
     curves, family, chance = [curve(rng) for _ in range(rng.integers(1, 4))], sensor(rng), 10 ** rng.uniform(-3, -0.3)
     scales = rng.uniform(0.5, 2), 10 ** rng.uniform(-2.5, -1)
-    seen = [shape(torch.tensor(place / 2)) for shape, place in curves]
+    seen = [shape(torch.tensor(place / 2)) for shape, place, _ in curves]
 
     def model():
         scale = torch.where(pyro.sample("precise", dist.Bernoulli(chance)) > 0, scales[1], scales[0])
-        for at, (shape, _) in enumerate(curves):
+        for at, (shape, *_) in enumerate(curves):
             pyro.sample(f"y{at}", family(shape(normal(f"x{at}")), scale))
 
     noisy, precise = (
-        sum(quadrature(family(shape(GRID), scale).log_prob(y))[0] for (shape, _), y in zip(curves, seen, strict=True))
+        sum(
+            quadrature(family(shape(grid), scale).log_prob(y), grid)[0]
+            for (shape, _, grid), y in zip(curves, seen, strict=True)
+        )
         for scale in scales
     )
     odds = chance / (1 - chance) * np.exp(precise - noisy)
@@ -174,9 +178,9 @@ def rare_evidence(rng):
 
 def exact_value(rng):
     """An exact value of a curve, whose solutions each weigh their density over their slope."""
-    (shape, place), (offset, unit) = curve(rng), frame(rng)
+    (shape, place, grid), (offset, unit) = curve(rng), frame(rng)
     seen = float(shape(torch.tensor(place / 2 if abs(place) > 3.2 else place, dtype=torch.float64))) + 1e-5
-    low, high = (GRID[:-1], GRID[1:])
+    low, high = grid[:-1], grid[1:]
     crosses = (shape(low) < seen) != (shape(high) < seen)
     low, high = low[crosses], high[crosses]
     for _ in range(30):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, listing, suggestion
+from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, TooLargeError, listing, suggestion
 from ppl_cf.inference.abduction import Abduction, abduct_once
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.evidence import Undefined, Unsolved
@@ -37,7 +37,7 @@ from ppl_cf.language.vocabulary import Vocabulary
 from ppl_cf.model.checks.draws import inferred_draws
 from ppl_cf.model.checks.fingerprint import fingerprint
 from ppl_cf.model.posterior_draws import Posterior
-from ppl_cf.model.program import ModelFailure, Program
+from ppl_cf.model.program import OUT_OF_MEMORY, ModelFailure, Program
 from ppl_cf.model.structure import Structure
 
 T = TypeVar("T")
@@ -213,3 +213,5 @@ def _public_errors() -> Iterator[None]:
         yield
     except (ModelFailure, Undefined, Unsolved) as error:
         raise ModelError(str(error)) from error.__cause__
+    except MemoryError:
+        raise TooLargeError(OUT_OF_MEMORY) from None

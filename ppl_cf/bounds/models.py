@@ -12,7 +12,7 @@ from ppl_cf.graphs.diagram import Diagram
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, Operation, Term, Variable, all_variables
 from ppl_cf.model.structure import Structure, reach
-from ppl_cf.model.tables import Tables
+from ppl_cf.model.tabulation.tables import Tables
 
 
 def model_extremes(structure: Structure, question: Question, time_limit: float) -> Extremes:

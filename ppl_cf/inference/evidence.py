@@ -58,12 +58,12 @@ def weigh_observations(problem: Problem, particles: Particles) -> Particles:
     run = particles.runs[FACTUAL]
     scored = particles = particles.weighed(run.log_weight, run.violation)
     for name, observed in problem.rows_of(problem.evidence, particles.group).items():
-        if name not in run.computed and problem.structure.batched:
+        if name not in run.computed and not problem.structure.opaque:
             continue
         value = run.computed.get(name, run.value[name])
         if problem.sites[name].kind == "random":  # it may be computed in one branch and drawn in another
             value = np.where(np.isnan(value), run.value[name], value)
-        if problem.structure.batched:
+        if not problem.structure.opaque:
             observed = run.observed[name]
         elif name in run.observed:  # a run that does not reach the site misses the evidence too
             observed = np.where(np.isnan(run.observed[name]), observed, run.observed[name])
@@ -148,7 +148,7 @@ def check_particles(problem: Problem, particles: Particles) -> None:
         for name in problem.sites:
             if name in problem.strict.varying.get(world, ()) and name in run.value:
                 broken = np.isnan(run.value[name])
-                if not problem.structure.batched:
+                if problem.structure.opaque:
                     reached = run.reached.get(name, np.zeros(len(particles))) > 0
                     broken &= reached.reshape(-1, *(1,) * (broken.ndim - 1))
                 if broken.any() and (alive & (by_part(problem, broken, name in problem.per_part) > 0)).any():

@@ -1,5 +1,6 @@
 """A question about a model, prepared for the methods that answer it by running the model."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from ppl_cf.model.program import Arrays
 from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import Structure, reach
 
+_FEW_VALUES = 4  # a site with more keeps that many times more probabilities
 _TRIAL_CELLS = 2**22  # trial runs only choose a route, and must not cost as much as following it
 _SOLVED_TO, _SOLVED_ULPS = 1e-6, 8  # a share of the site's spread, or as near as its floats allow
 
@@ -226,7 +228,10 @@ class Problem:
     @cached_property
     def cells(self) -> int:
         """Roughly how many numbers are kept for one particle: a value, a noise and an input for each site."""
-        sizes = (int(np.prod(self.sites[name].shape)) for names in self.scope.varying.values() for name in names)
+        varying = (self.sites[name] for names in self.scope.varying.values() for name in names)
+        sizes = (
+            math.prod(site.shape) * (site.categories // _FEW_VALUES + 1 if site.parents else 1) for site in varying
+        )
         return 3 * sum(sizes) + 8
 
 

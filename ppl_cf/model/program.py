@@ -14,10 +14,11 @@ from pyro.poutine import substitute
 from torch.func import debug_unwrap
 
 from ppl_cf.deadline import check_time
-from ppl_cf.errors import Error, ModelError
+from ppl_cf.errors import Error, ModelError, TooLargeError
 
 Tensors = dict[Any, torch.Tensor]
 Arrays = dict[Any, np.ndarray]
+OUT_OF_MEMORY = "The job does not fit in memory. Ask about fewer rows or elements at a time, or for fewer samples."
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,11 @@ def blame_model(when: str, remedy: str) -> Iterator[None]:
     """Report an exception from the user's model as a ModelError, with the original as its cause."""
     try:
         yield
-    except (Error, MemoryError):
+    except Error:
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # the second is torch's
+            raise TooLargeError(OUT_OF_MEMORY) from error
         cause = (str(error).strip().splitlines() or [""])[0][:300]
         raise ModelFailure(f"The model raised {type(error).__name__} {when}: {cause}. {remedy}") from error
 
@@ -82,14 +85,19 @@ def for_every_unit(value: torch.Tensor) -> torch.Tensor:
     return torch.where(torch.rand(()) >= 0, value, value)
 
 
+def of_every_unit(value: torch.Tensor) -> torch.Tensor:
+    """The whole batch behind one unit's tensor. Only to look at: nothing computed from it may flow back."""
+    return debug_unwrap(value)
+
+
 def is_all_finite(values: torch.Tensor) -> bool:
     """Whether every unit's values are finite. A look at the whole batch, to skip work that would change nothing."""
-    return math.isfinite(debug_unwrap(values).detach().sum())
+    return math.isfinite(of_every_unit(values).detach().sum())
 
 
 def is_always(condition: torch.Tensor) -> bool:
     """Whether a condition holds for every element of every unit."""
-    return bool(debug_unwrap(condition).all())
+    return bool(of_every_unit(condition).all())
 
 
 def only_where(keep: torch.Tensor, values: torch.Tensor, fill: float) -> torch.Tensor:

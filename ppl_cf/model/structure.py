@@ -13,16 +13,18 @@ import torch
 
 from ppl_cf.errors import Error, ModelError
 from ppl_cf.isolation import run_isolated
+from ppl_cf.model.branches import paths, run_by_path
 from ppl_cf.model.distributions import scoring
 from ppl_cf.model.distributions.finite import count_categories, is_customised, probabilities
 from ppl_cf.model.distributions.quantiles import quantiles
 from ppl_cf.model.program import Arrays, ModelFailure, Program, Tensors, blame_model, run_as_batch, run_one_by_one
 from ppl_cf.model.reader import Reader, Site, stray_randomness
 from ppl_cf.model.statements import Intercept, Statement, has_valid_parameters
-from ppl_cf.model.tables import Tables, tabulate
+from ppl_cf.model.tabulation.tables import Tables, tabulate
 
 EXPLORING_RUNS = 48
 MAX_SLOW_SITE_VISITS = 400_000  # some tens of seconds, for a model that cannot be batched
+_FEW_PATHS = 24  # among the exploring runs: past this, nearly every unit goes its own way
 _PROBING_RUNS = 400
 _CELLS_PER_CHUNK = 2**22
 
@@ -93,14 +95,14 @@ class Structure:
         vars(self).pop("_effective_controls", None)
 
     def observing(self, values: Arrays) -> "Structure | None":
-        """A reading of the same model, conditioned on some sites. None if values are missing or masked."""
+        """A reading of the same model, conditioned on some sites. None if values are masked, or read yet missing."""
         data = {name: self.sites[name].cast(torch.tensor(value)) for name, value in values.items()}
-        if any(value.isnan().any() for value in data.values()):
+        if any(value.isnan().any() and self.children()[name] for name, value in data.items()):
             return None
         program = replace(self.program, model=pyro.condition(self.program.model, data=data))
         conditioned = Structure(program, self.draws, self.dtype)
-        seen = (conditioned.sites[name].observation for name in values)
-        return None if any(value is None or np.isnan(value).any() for value in seen) else conditioned
+        seen = ((conditioned.sites[name].observation, np.isnan(value)) for name, value in values.items())
+        return None if any(own is None or (np.isnan(own) != gaps).any() for own, gaps in seen) else conditioned
 
     def check_repeatable(self) -> None:
         """Raise if the mechanisms respond differently to the same values."""
@@ -140,22 +142,23 @@ class Structure:
 
     @cached_property
     def batched(self) -> bool:
-        """Whether many units can be run at once."""
-        examples = {name: np.stack([site.example.numpy()] * 2) for name, site in self.sites.items()}
-        try:
-            if not self.opaque:
-                # In isolation of its own, since callers look this up like any attribute.
-                run_isolated(lambda: run_as_batch(self._respond_to, examples, 2, chunk=2), dtype=self.dtype)
-        except Exception:  # whatever the cause, the slow path will meet it or do without
+        """Whether many units can be run at once: as one batch, or as one for each of a few paths."""
+        examples = {name: site.example for name, site in self.sites.items()}
+        runs = [examples | run for run in self._runs[:EXPLORING_RUNS]] * 2
+        if self.reader.is_blind or any(run[name].shape != examples[name].shape for run in runs for name in run):
             return False
-        return not self.opaque
+        held = {name: np.stack([run[name].numpy() for run in runs]) for name in self.sites}
+        ways = islice(paths(self._respond_to, held, len(runs), len(runs), fewest=1), _FEW_PATHS + 1)
+        found = run_isolated(lambda: list(ways), dtype=self.dtype)  # since callers look this up like any attribute
+        return len(found) <= _FEW_PATHS and all(outputs is not None for _, outputs in found)
 
     def run_units(self, unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int) -> Arrays:
-        """Run `unit` on each row of the inputs: as one batch where the model allows it."""
-        if not self.batched:
+        """Run `unit` on each row of the inputs, in as few batches as the model allows."""
+        if self.reader.is_blind or not (self.opaque or self.batched):
             return run_one_by_one(unit, inputs, count)
         widest = max(prod(site.shape) * max(site.categories, site.cells) for site in self.sites.values())
-        return run_as_batch(unit, inputs, count, chunk=min(max(_CELLS_PER_CHUNK // max(widest, 1), 1), 2**17))
+        chunk = min(max(_CELLS_PER_CHUNK // max(widest, 1), 1), 2**17)
+        return (run_by_path if self.opaque else run_as_batch)(unit, inputs, count, chunk)
 
     def tables(self, extra: Mapping[str, Collection[float]] | None = None, patient: bool = True) -> Tables:
         """The mechanisms as tables. Unless `patient`, slow runs are not spent where enumerating takes fewer."""

@@ -76,14 +76,14 @@ def test_dialects_give_the_same_network(read, suffix, text):
     network = read(suffix, text)
     assert network.states == {"fire": ["yes", "no"], "load": ["<5", "5-12", "12+"], "alarm": ["on", "off"]}
     assert network.parents == {"fire": (), "load": (), "alarm": ("fire", "load")}
-    assert network.tables["fire"].tolist() == [0.25, 0.75]
-    assert network.tables["alarm"] == pytest.approx(ALARM, abs=1e-15)
+    assert network.probs["fire"].tolist() == [0.25, 0.75]
+    assert network.probs["alarm"] == pytest.approx(ALARM, abs=1e-15)
 
 
 @pytest.mark.parametrize("state", ["(5_12]", "five to twelve", "a/b"])
 def test_unquoted_bif_states(read, state):
     network = read("bif", BIF.replace("5-12", state))
-    assert network.states["load"][1] == state and network.tables["alarm"] == pytest.approx(ALARM)
+    assert network.states["load"][1] == state and network.probs["alarm"] == pytest.approx(ALARM)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_deterministic_node(read):
     network = read(
         "xdsl", with_node(f'<deterministic id="call"><state id="a"/><state id="b"/>{results}</deterministic>')
     )
-    assert network.tables["call"][..., 1].tolist() == [[0, 1, 1], [0, 0, 0]]
+    assert network.probs["call"][..., 1].tolist() == [[0, 1, 1], [0, 0, 0]]
 
 
 REFUSED = {

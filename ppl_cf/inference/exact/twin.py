@@ -16,17 +16,20 @@ from ppl_cf.inference.task import Plan, Task
 from ppl_cf.isolation import building
 from ppl_cf.language.equality import Precision, same
 from ppl_cf.language.question import Question
-from ppl_cf.language.terms import Operation, Term, is_event
-from ppl_cf.model.structure import Structure
+from ppl_cf.language.terms import Operation, Term, all_variables, is_event
+from ppl_cf.model.structure import Structure, reach
 from ppl_cf.progress import expect
 
 _MANY_ROWS = 32
+_WIDE = 256  # values, of a site and of its parent
 _CACHED_PLANS = 32
 
 
 def plan(task: Task) -> Plan | Error:
     if task.request.needs_also:
         return NoTables("it gives no draws of other variables")
+    if wide := _too_wide_to_twin(task):
+        return TooLargeError(f"The twin network cannot hold two copies of {wide!r}. Use method='auto' to sample.")
     try:
         twin = _compiled(task.structure, task.question, task.request.noise, patient=False)
     except (NoTables, TooLargeError) as obstacle:
@@ -34,6 +37,21 @@ def plan(task: Task) -> Plan | Error:
     steps = twin.plan
     summary = f"{twin.node_count:,} nodes, {steps.variables:,} of them summed out in {len(steps.steps):,} steps"
     return Plan(lambda _, bar: twin.run(task.question, bar), summary, steps.largest, steps.cost)
+
+
+def _too_wide_to_twin(task: Task) -> str | None:
+    """A site that two worlds would share, and whose tables alone would take long to read."""
+    sites, question = task.structure.sites, task.question
+    wide = [
+        site
+        for site in sites.values()
+        if site.categories > _WIDE and any(sites[p].categories > _WIDE for p in site.parents)
+    ]
+    if not wide or not (question.observed or question.events or any(site.observed for site in sites.values())):
+        return None
+    acted = {name for variable in all_variables(question.target) for name, _ in variable.world}
+    moved = reach(acted, task.structure.children().__getitem__) - acted
+    return next((site.name for site in wide if site.name in moved and site.parents & moved), None)
 
 
 def is_determined(task: Task) -> bool:
@@ -95,9 +113,10 @@ class Twin:
         if any(not sites[name].parents <= tables.fixed_by_draw for name in self.structure.draws):
             raise NoTables("the posterior draws fix a site but not its parents")
         own = [
-            name
+            piece
             for name, site in sites.items()
             if (site.observed or site.kind == "factor") and name not in tables.fixed_by_draw
+            for piece in tables.pieces.get(name, [name])
         ]
         factual = network.sites_in(
             (), [*own, *(variable.name for variable in question.observed if not variable.world)]

@@ -28,7 +28,7 @@ from ppl_cf.language.terms import (
     side_by_side,
 )
 from ppl_cf.model.structure import Structure, reach
-from ppl_cf.model.tables import DRAW, Table, Tables
+from ppl_cf.model.tabulation.tables import DRAW, Table, Tables
 
 MAX_OPERATION_CELLS = 2**20
 

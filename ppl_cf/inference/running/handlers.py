@@ -143,7 +143,7 @@ class Mechanisms(Intercept):
         self.values[name] = value
         if name in self.varying or name in self.inputs.noise:
             self.run.value[name] = value
-            if not self.problem.structure.batched:
+            if self.problem.structure.opaque:
                 self.run.reached[name] = torch.tensor(float(len(self.values)))
         return value
 
@@ -236,7 +236,7 @@ class Action(dict):
         sites, run = self.mechanisms.problem.sites, self.mechanisms.run
         value = decide(policy, sites[name], [sites[read] for read in policy.reads], self.values_so_far)
         self.values_so_far[name] = run.value[name] = value
-        if not self.mechanisms.problem.structure.batched:
+        if self.mechanisms.problem.structure.opaque:
             run.reached[name] = torch.tensor(float(len(self.values_so_far)))
         return as_in_model(sites[name], value.nan_to_num(0.0))
 

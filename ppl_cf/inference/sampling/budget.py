@@ -1,5 +1,6 @@
 """What all samplers share: how many draws to take, how many must count, and chunks of groups that fit in memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from ppl_cf.progress import expect
 ENOUGH_ESS = 400  # the error of a mean is then a twentieth of the spread
 MAX_POINTS = 2**26  # half a gigabyte, of which weighing makes several copies
 _POINTS_PER_CHUNK = 2**23
+_USUAL_NOISE = 2**23  # numbers for one case: where nothing is weighed, a large model gets fewer draws
 _MANY_CASES = 64  # past this, rows are seldom read one by one, so each gets fewer draws
 
 
@@ -46,7 +48,11 @@ class Budget:
             return 512 // self._pooled  # each of them counts in full
         if not self.problem.structure.batched:
             return 1_000
-        return 16_384 if self.whole.cases <= _MANY_CASES else 2_048 // self._pooled
+        usual = 16_384 if self.whole.cases <= _MANY_CASES else 2_048 // self._pooled
+        if self.whole.active:
+            return usual
+        noises = sum(math.prod(self.problem.noise_shape(name)) for name, _ in self.whole.passive) // self.problem.parts
+        return min(usual, max(_USUAL_NOISE // max(noises, 1), 1_000))
 
     @property
     def _pooled(self) -> int:

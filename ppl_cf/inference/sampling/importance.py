@@ -5,17 +5,19 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
+from ppl_cf.inference.convergence import ROUNDING
 from ppl_cf.inference.estimate import Estimate, merge, spread_and_error
-from ppl_cf.inference.sampling.budget import MAX_POINTS, Budget
+from ppl_cf.inference.sampling.budget import ENOUGH_ESS, MAX_POINTS, Budget
 from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.scouting.descent import Finds
-from ppl_cf.inference.sampling.scouting.survey import is_missed, mass_of, may_hide_mass, scout
-from ppl_cf.inference.sampling.weighing import weigh, weigh_survey
+from ppl_cf.inference.sampling.scouting.survey import MISSED, is_missed, mass_of, may_hide_mass, scout
+from ppl_cf.inference.sampling.weighing import failing, weigh, weigh_survey
 from ppl_cf.inference.task import Plan, Task
 
 _REFINING_CELLS = 2**27  # a second or two for a written model
 _FEW_ROWS = 8  # in a longer table, that would take too long for each
+_SELDOM = np.log(300)
 
 
 def plan(task: Task) -> Plan:
@@ -24,8 +26,17 @@ def plan(task: Task) -> Plan:
 
 
 def _sample(budget: Budget, groups: np.ndarray, bar: tqdm) -> Estimate:
-    """With posterior draws, try to make each one's error small beside their spread."""
+    """Take more draws where a rare one decides the answer, or their error would blur the posterior draws' spread."""
     problem, estimate = budget.problem, _until_enough(budget, groups, budget.draws, bar)
+    if not budget.request.num_samples and budget.whole.cases <= _FEW_ROWS and problem.structure.batched:
+        for draws in (8 * budget.draws, 64 * budget.draws):
+            if (
+                estimate.failures
+                or draws * problem.cells * len(groups) > _REFINING_CELLS
+                or not _rests_on_one_draw(estimate)
+            ):
+                break
+            estimate = _until_enough(budget, groups, min(draws, MAX_POINTS // budget.width), bar)
     if (
         budget.request.num_samples
         or problem.draw_count < 2
@@ -74,7 +85,7 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
     if normal and not has_failed.any():
         return estimate
     in_doubt = space.any_in_group(
-        may_hide_mass(space, log_evidence, draws, estimate.per_group["ess"].repeat(space.problem.parts))
+        may_hide_mass(space, log_evidence, draws, _harmless_share(estimate).repeat(space.problem.parts))
     )
     # Whoever names this method is shown how draws of the prior fail.
     doubted = np.flatnonzero(in_doubt | has_failed if is_auto else in_doubt & ~has_failed)
@@ -92,5 +103,26 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
     if not (is_lacking | has_failed[doubted]).any():
         return estimate
     second, _ = weigh_survey(survey, draws, least_ess)
+    # An unbiased estimate of the evidence is seldom far too large, so if the first was, the scouts have missed a part.
+    has_lost = (
+        second.per_group["log_evidence"] < estimate.per_group["log_evidence"][doubted] - _SELDOM * space.problem.parts
+    )
+    second = failing(second, has_lost, MISSED)
     everyone, kept = np.arange(len(has_failed)), np.flatnonzero(is_lacking | has_failed[doubted])
     return merge([(everyone, estimate), (doubted[kept], second.take(kept))], len(everyone))
+
+
+def _harmless_share(estimate: Estimate) -> np.ndarray:
+    """By group: how much of the posterior could be missing without moving the mean past its error bar."""
+    share = 0.5 / np.sqrt(np.maximum(estimate.per_group["ess"], ENOUGH_ESS))
+    if (estimate.values % 1).any():
+        return share
+    # The missing part may have another value, even where the draws hardly vary.
+    steps = estimate.mcse / np.maximum(np.ptp(estimate.values, axis=1), 1)
+    return np.minimum(share, 2 * steps.reshape(len(share), -1).min(axis=1).clip(min=1e-9))
+
+
+def _rests_on_one_draw(estimate: Estimate) -> bool:
+    """Whether one rare draw makes much of an error bar, which is then no guide to the error."""
+    largest = np.abs(estimate.weights * (estimate.values - estimate.mean[:, None])).max(axis=1)
+    return bool((largest > 0.4 * estimate.mcse + ROUNDING * np.abs(estimate.mean)).any())

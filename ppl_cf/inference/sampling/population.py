@@ -200,7 +200,9 @@ def posterior_population(space: NoiseSpace, chains: int, bar: tqdm) -> Populatio
     """Anneal. Evidence that gives no hint of where it lies is looked for again, from a wider start."""
     log_likelihood, violation = space.likelihood(space.prior(chains))
     log_evidence = np.logaddexp.reduce(np.where(violation > 0, -np.inf, log_likelihood), axis=1) - np.log(chains)
-    survey = scout(space) if may_hide_mass(space, log_evidence, SECOND_DRAWS, SECOND_DRAWS).any() else None
+    survey = (
+        scout(space) if may_hide_mass(space, log_evidence, SECOND_DRAWS, 0.5 / np.sqrt(SECOND_DRAWS)).any() else None
+    )
     for width in (1.0, 3.0):
         population = Population(space, chains, bar, survey, width)
         population.anneal()

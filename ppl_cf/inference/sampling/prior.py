@@ -10,7 +10,7 @@ from ppl_cf.model.distributions import finite
 
 # The share of draws, and by how much: one noise far out, as for a rare count; or all of them, as for a large sum.
 _ONE_SHARE, _ONE_STRETCH = 0.08, 3.5
-_ALL_SHARE, _ALL_STRETCH = 0.03, 2.5
+_ALL_SHARE, _ALL_STRETCH = 0.04, 3.0
 _LARGEST_LOG = 600  # float64 holds e^709
 
 

@@ -109,14 +109,14 @@ def _grid_cut_at_guards(
 
 @np.errstate(invalid="ignore", over="ignore")
 def cut_at_guards(
-    curve: Callable[[np.ndarray], Curve], points: np.ndarray, seen: Curve, beside: float, least_change: float = 0.0
+    curve: Callable[[np.ndarray], Curve], points: np.ndarray, seen: Curve, beside: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sorted points, padded with NaN, with one on each side of every guard's zero; and the function there.
 
-    `seen` is the curve at the first points. A guard that changes by less than `least_change` in a cell is let be.
+    `seen` is the curve at the first points.
     """
     for _ in range(_NESTING):
-        cuts = _guard_zeros(curve, points, seen.guards, beside, least_change)
+        cuts = _guard_zeros(curve, points, seen.guards, beside)
         if np.isnan(cuts).all():
             break
         points = np.sort(np.concatenate([points, cuts - beside, cuts + beside]), axis=0)
@@ -129,12 +129,11 @@ def cut_at_guards(
 
 
 def _guard_zeros(
-    curve: Callable[[np.ndarray], Curve], points: np.ndarray, guards: np.ndarray, beside: float, least_change: float
+    curve: Callable[[np.ndarray], Curve], points: np.ndarray, guards: np.ndarray, beside: float
 ) -> np.ndarray:
     """One zero in each cell where a guard changes sign, unless the cell is a cut already."""
     guards = np.moveaxis(guards, -1, 1)
     changes = crossings(guards) & (np.diff(points, axis=0) > 4 * beside)[:, None]
-    changes &= np.abs(np.diff(guards, axis=0)) >= least_change
     if not changes.any():
         return np.full((1, *points.shape[1:]), np.nan)
     numbers = np.arange(guards.shape[1]).reshape(-1, *(1,) * (points.ndim - 1))

@@ -7,7 +7,7 @@ import torch
 from torch import distributions as td
 from torch.special import ndtri, xlog1py, xlogy
 
-from ppl_cf.model.distributions.noise import Quantiles, Tails, noise_between
+from ppl_cf.model.distributions.noise import Quantiles, noise_between, normal_cdf
 
 MAX_TRIALS = 200  # a Binomial with more is treated as a count
 
@@ -107,11 +107,16 @@ def listed(probs: torch.Tensor) -> Quantiles:
 
 def gumbel_choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     """Gumbel-max, as a race: each value has an exponential clock that runs at its probability."""
-    return torch.where(probs > 0, -Tails.at(noise).log_above / probs, torch.inf).argmin(-1).double()
+    return (probs / _clocks(noise)).argmax(-1).double()
 
 
 def gumbel_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     """A draw of the clocks given the winner: the others had time left, and exponentials have no memory."""
-    clocks = -Tails.at(spare).log_above
+    clocks = _clocks(spare)
     lost = index[..., None] != torch.arange(probs.shape[-1])
     return ndtri(-torch.expm1(-(at(clocks, index)[..., None] * probs + clocks * lost)))
+
+
+def _clocks(noise: torch.Tensor) -> torch.Tensor:
+    """Standard exponential times. Only a short one can win, so only those need all their digits."""
+    return (-torch.log1p(-normal_cdf(noise))).clamp(1e-300, 1e300)

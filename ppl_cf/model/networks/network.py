@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import pyro.distributions as dist
 import torch
 
 from ppl_cf.errors import listing
+from ppl_cf.model.tabulation import tables as tabulation
 
 MAX_CELLS = 10**8  # in one table: 800 MB, which a default row could ask for in one line
 _ROUNDING = 0.011  # how far from 1 a row may sum: three thirds written as 0.33 pass
@@ -29,18 +30,29 @@ def unsupported(name: str, feature: str) -> Unreadable:
 
 
 @dataclass(frozen=True)
-class Network:
+class Network(tabulation.SelfTabulating):
     """A Pyro model with one Categorical site for each variable. Tables have an axis per parent, then the states."""
 
     parents: dict[str, tuple[str, ...]]
-    tables: dict[str, np.ndarray]
+    probs: dict[str, np.ndarray]
     states: dict[str, list[str]]
 
     def __call__(self) -> None:
         values: dict[str, torch.Tensor] = {}
         for name, parents in self.parents.items():
-            probs = torch.as_tensor(self.tables[name])[tuple(values[parent] for parent in parents)]
+            probs = torch.as_tensor(self.probs[name])[tuple(values[parent] for parent in parents)]
             values[name] = pyro.sample(name, dist.Categorical(probs))
+
+    def tables(self, extra: Mapping[str, Collection[float]], draws: Mapping[str, np.ndarray]) -> tabulation.Tables:
+        if extra or draws:  # running the model will say what is wrong with such a value
+            return tabulation.Tables(missing=dict.fromkeys(self.parents, "a value is not one of the network's states"))
+        values = {name: np.arange(float(len(states))) for name, states in self.states.items()}
+        return tabulation.Tables(
+            {
+                name: tabulation.Table(parents, values[name], probs=self.probs[name])
+                for name, parents in self.parents.items()
+            }
+        )
 
 
 class Table(NamedTuple):
@@ -106,7 +118,7 @@ def assemble(states: Mapping[str, list[str]], tables: Sequence[Table]) -> Networ
                 f"the probabilities of {name!r}{where and ' given '}{where} are negative or do not sum to 1"
             )
         network.parents[name] = parents
-        network.tables[name] = np.ascontiguousarray(values / totals)
+        network.probs[name] = np.ascontiguousarray(values / totals)
         network.states[name] = states[name]
     return network
 

@@ -13,7 +13,7 @@ from ppl_cf.bounds.expansion import UnknownValues
 from ppl_cf.bounds.responses import Response, names_in
 from ppl_cf.errors import TooLargeError, listing
 from ppl_cf.graphs.diagram import Diagram, Names
-from ppl_cf.model.tables import DRAW, SelfTabulating, Table, Tables
+from ppl_cf.model.tabulation.tables import DRAW, SelfTabulating, Table, Tables
 from ppl_cf.response_functions import response_table
 from ppl_cf.study.posterior.couplings import functions_needed
 from ppl_cf.study.posterior.projections import Partition

@@ -34,21 +34,27 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
     sight, slopes = _with_slopes(space, starts)
     weights, chosen, side = _aims(sight, slopes, space.rng)
 
-    def aimed(sight: Sight, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The misfits that each scout aims at, and their slopes. Its guard is one more, with a tiny scale."""
+    def aimed(sight: Sight, slopes: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each scout's misfits, their slopes, and its guard's. The guard is one more misfit, with a tiny scale."""
         count = sight.residuals.shape[-1]
         guard = np.take_along_axis(sight.guards, chosen[..., None], axis=-1)
         normal = np.take_along_axis(slopes[..., count:, :], chosen[..., None, None], axis=-2)
+        # In a band narrower than the step, or past the edge of the hard evidence, no slope shows.
+        normal = np.where(normal.any(axis=-1, keepdims=True), normal, before)
         length = np.linalg.norm(normal, axis=-1)
         stiffness = np.abs(side) / np.where(length > 0, length * _BESIDE_GUARD, np.inf)
         misfits = np.concatenate([weights * sight.residuals, stiffness * guard - side * (length > 0)], axis=-1)
-        return misfits, np.concatenate([weights[..., None] * slopes[..., :count, :], stiffness[..., None] * normal], -2)
+        return (
+            misfits,
+            np.concatenate([weights[..., None] * slopes[..., :count, :], stiffness[..., None] * normal], -2),
+            normal,
+        )
 
     def cost_of(points: np.ndarray, misfits: np.ndarray) -> np.ndarray:
         return ((points - starts) ** 2).sum(-1) + (misfits**2).sum(-1)
 
     points, log_likelihood, share = starts.copy(), sight.log_likelihood, np.ones(side.shape)
-    misfits, jacobian = aimed(sight, slopes)
+    misfits, jacobian, normal = aimed(sight, slopes, np.zeros(1))
     is_steep = (np.abs(slopes[..., sight.residuals.shape[-1] : -1, :]) > _STEEP).any(axis=(1, 3))[:, None]
     at_starts, guards = sight.guards[..., :-1] * is_steep, sight.guards[..., :-1] * is_steep
     for _ in range(_MOST_ROUNDS):
@@ -58,13 +64,12 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
             break
         trial = points + share * move / np.maximum(np.linalg.norm(move, axis=-1, keepdims=True) / _LONGEST_MOVE, 1)
         sight, slopes = _with_slopes(space, trial)
-        new_misfits, new_jacobian = aimed(sight, slopes)
+        new_misfits, new_jacobian, new_normal = aimed(sight, slopes, normal)
         better = cost_of(trial, new_misfits) < cost_of(points, misfits)
         share = np.where(better[..., None], np.minimum(2 * share, 1), share / 4)
         points[better], log_likelihood[better] = trial[better], sight.log_likelihood[better]
         guards[better] = (sight.guards[..., :-1] * is_steep)[better]
-        # Past the edge of the hard evidence its distance is flat, and the edge's direction is still wanted.
-        new_jacobian[..., -1, :] += jacobian[..., -1, :] * ~new_jacobian[..., -1, :].any(axis=-1, keepdims=True)
+        normal[better] = new_normal[better]
         misfits[better], jacobian[better] = new_misfits[better], new_jacobian[better]
 
     # Among directions that no misfit tells apart, tiny unequal weights keep those of the noises themselves.

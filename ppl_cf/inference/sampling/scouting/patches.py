@@ -15,8 +15,8 @@ from ppl_cf.inference.sampling.scouting.sight import look
 from ppl_cf.inference.solving.roots import Curve, cut_at_guards
 
 RUNS_PER_SLICE = 500  # roughly
-_REACH = 8.0  # of a slice, each way
-_FIRST_GRID = np.linspace(-_REACH, _REACH, 33)
+_REACH = 8.0  # of a slice, each way from its centre and from the prior's
+_FIRST_POINTS = 36
 _BESIDE = 1e-8
 _COARSE = 0.02  # a cell is split while this share of the slice's area is in doubt there
 _CELLS_PER_ROUND, _MOST_ROUNDS = 8, 24
@@ -103,9 +103,11 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
         zeros = np.concatenate([sight.residuals, sight.guards[..., :-1]], axis=-1)
         return Curve(by_point(sight.log_likelihood + log_prior(points)), by_point(zeros), np.zeros(0))
 
-    edges = np.broadcast_to(_FIRST_GRID.reshape(-1, 1, 1, 1), (len(_FIRST_GRID), *centres.shape))
-    edges, heights = cut_at_guards(curve, edges, curve(edges), _BESIDE, least_change=2.0)
-    edges, heights = np.nan_to_num(edges, nan=_REACH), np.where(np.isnan(heights), -np.inf, heights)
+    origin = -(axes @ centres[..., None])[..., 0]
+    low, high = np.minimum(origin, 0) - _REACH, np.maximum(origin, 0) + _REACH
+    edges = np.sort(np.concatenate([np.linspace(low, high, _FIRST_POINTS), np.zeros((1, *centres.shape))]), axis=0)
+    edges, heights = cut_at_guards(curve, edges, curve(edges), _BESIDE)
+    edges, heights = np.where(np.isnan(edges), high, edges), np.where(np.isnan(heights), -np.inf, heights)
     for _ in range(_MOST_ROUNDS):
         density, widths = np.nan_to_num(np.exp(heights - heights.max(axis=0))), np.diff(edges, axis=0)
         doubt = np.abs(np.diff(density, axis=0)) * widths * (widths > 4 * _BESIDE)

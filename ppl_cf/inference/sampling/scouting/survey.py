@@ -21,20 +21,17 @@ _RUNS = 2**17  # for the slices of all cases together, unless that leaves too fe
 _RUNS_PER_ROUND = 2**10  # of the scouts' descent
 _PRIOR_SHARE = 0.25  # of the proposal, which bounds every weight by that of plain importance sampling
 _SAME_PLACE = 20.0  # a patch adds nothing where the proposal is already within this factor of it
-_USUAL_ESS = 400  # an estimate with less is made again
+_FEW_VISITS = 5
 _MATTERS = 1e-4  # a smaller share of the posterior is lost in the error bar
 _ENTROPY = 0.5 * np.log(2 * np.pi * np.e)  # the log density of a usual standard normal draw, negated
 
 
-def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int, ess: np.ndarray | float) -> np.ndarray:
-    """By case: whether a region too small for draws of the prior to visit could fit well enough to move an estimate.
-
-    Such a region holds about 1 / draws of the prior. Its share of the posterior is set against the Monte Carlo error.
-    """
+def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int, harmless: np.ndarray | float) -> np.ndarray:
+    """By case: whether a region too small for draws of the prior to visit could hold more than a `harmless` share."""
     if _can_scout(space):
         try:
             ceiling = look(space, _starts(space)).ceiling.max(axis=1)
-            return ~(ceiling - log_evidence - np.log(draws) < np.log(0.5 / np.sqrt(np.maximum(ess, _USUAL_ESS))))
+            return ~(ceiling - log_evidence - np.log(draws) < np.log(harmless))
         except ModelFailure:  # it cannot run far out, which is where scouts go
             pass
     return np.zeros(space.cases, dtype=bool)
@@ -67,9 +64,11 @@ def mass_of(finds: Finds) -> np.ndarray:
 
 
 def is_missed(log_mass: np.ndarray, log_weight: np.ndarray, log_evidence: np.ndarray, draws: int) -> np.ndarray:
-    """By case and point: it holds a share of the posterior, and one draw there would weigh enough to upset a mean."""
-    matters = log_mass > log_evidence[:, None] + np.log(_MATTERS)
-    return matters & (log_weight > log_evidence[:, None] + np.log(max(draws, 2000) / 20))
+    """By case and point: it holds a share of the posterior, and draws there are too few or would weigh too much."""
+    with np.errstate(invalid="ignore"):
+        share, weight = (each - log_evidence[:, None] for each in (log_mass, log_weight))
+        is_seldom = (log_mass - log_weight + np.log(draws) < np.log(_FEW_VISITS)) & (weight > np.log(_FEW_VISITS))
+    return (share > np.log(_MATTERS)) & (is_seldom | (weight > np.log(max(draws, 2000) / 20)))
 
 
 def _can_scout(space: NoiseSpace) -> bool:

@@ -7,14 +7,14 @@ from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 import torch
-from torch.func import debug_unwrap
 
 from ppl_cf.errors import Error
-from ppl_cf.model.colouring import Design, design
 from ppl_cf.model.mechanism import mechanism_of
-from ppl_cf.model.program import Arrays, Tensors, run_as_batch, run_one_by_one
+from ppl_cf.model.program import Arrays, Tensors, of_every_unit, run_as_batch, run_one_by_one
 from ppl_cf.model.reader import Reader, Site
 from ppl_cf.model.statements import Intercept, Statement
+from ppl_cf.model.tabulation.colouring import Design, design
+from ppl_cf.model.tabulation.elements import element_tables
 
 DRAW = "<posterior draw>"  # stands in for all the sites that posterior_samples fixes
 MAX_VALUES = 2048
@@ -41,6 +41,7 @@ class Tables:
     by_site: dict[str, Table] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     fixed_by_draw: set[str] = field(default_factory=set)
+    pieces: dict[str, list[str]] = field(default_factory=dict)  # the tables that weigh an observed vector, by element
 
 
 class SelfTabulating:
@@ -104,6 +105,8 @@ class _Tabulation:
             if not pending:
                 for name in self.parents:
                     self.finish(self.reader.sites[name])
+                for name in self.result.missing if self.batched else ():
+                    self.split(self.reader.sites[name])
                 return self.result
             before = {name: len(values) for name, values in self.values.items()}
             self.cover(list(self.parents) if self.reader.escaped else pending)
@@ -152,7 +155,7 @@ class _Tabulation:
                 return f"{site.name!r} has no finite list of values"
             if len(self.values[site.name]) > MAX_VALUES:
                 return f"{site.name!r} takes more than {MAX_VALUES:,} values"
-        cells = math.prod(len(self.values[parent]) for parent in parents)
+        cells = math.prod(max(len(self.values[parent]), 2) for parent in parents)  # more values may yet be seen
         if cells > self.limit or cells * len(self.values[site.name]) > 16 * MAX_BATCH_RUNS:
             return f"the parents of {site.name!r} have {cells:.3g} settings"
         return None
@@ -249,7 +252,7 @@ class _Tabulation:
         else:
             record[name] = statement.computed
             # A look at the whole batch, so that the sites downstream get every value in this same run.
-            self.note(name, set(debug_unwrap(record[name]).flatten().tolist()))
+            self.note(name, set(of_every_unit(record[name]).flatten().tolist()))
         if not self.batched:
             record[name, "reached"] = torch.ones(())
         if site.observed and not _is_weight(site):
@@ -275,6 +278,20 @@ class _Tabulation:
                 if not (observed == observed[0]).all():
                     self.result.missing[name] = f"the observation at {name!r} is masked, scaled or variable"
                 self.observed[name] = float(observed[0])
+
+    def split(self, site: Site) -> None:
+        """An observed vector with too many parents for one table may still have one for each element."""
+        tables = self.result.by_site
+        if not (
+            site.observed and site.batch_shape and _is_weight(site) and site.parents and site.parents <= tables.keys()
+        ):
+            return
+        parents = [name for name in tables if name in site.parents and tables[name].log_weight is None]
+        found = parents and element_tables(self.reader, site, {name: tables[name].values for name in parents})
+        if found and not any(np.isnan(log_weight).any() for _, log_weight in found):
+            self.result.pieces[site.name] = [f"{site.name}[{at}]" for at in range(len(found))]
+            for piece, (own, log_weight) in zip(self.result.pieces[site.name], found, strict=True):
+                tables[piece] = Table(own, np.zeros(1), log_weight=log_weight)
 
     def finish(self, site: Site) -> None:
         """Turn a site's raw results into its Table."""

@@ -1,0 +1,1 @@
+"""The mechanisms of a discrete model, as tables."""
