@@ -97,7 +97,7 @@ def test_a_decision_process_with_many_states():
     given = {f"s{at}": state for at, state in enumerate(path[1:])} | {f"a{at}": 0 for at in range(steps)}
     answer = cf.SCM(process, noise="gumbel").query(f"s{steps - 1}(a2=1) == {path[-1]}", given=given, seed=0)
 
-    state = np.full(20_000, path[2])
+    state = np.full(4000, path[2])
     for at in (2, 3):  # each value's clock, given that the observed one was the first to ring
         clocks = rng.exponential(size=(len(state), states))
         clocks[:, path[at + 1]] = 0

@@ -20,7 +20,7 @@ from ppl_cf.model.program import Arrays
 from ppl_cf.model.reader import Site
 from ppl_cf.model.structure import Structure, reach
 
-_FEW_VALUES = 4  # a site with more keeps that many times more probabilities
+_FEW_VALUES = 3  # a site with more keeps that many times more probabilities
 _TRIAL_CELLS = 2**22  # trial runs only choose a route, and must not cost as much as following it
 _SOLVED_TO, _SOLVED_ULPS = 1e-6, 8  # a share of the site's spread, or as near as its floats allow
 

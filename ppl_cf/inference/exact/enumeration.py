@@ -49,7 +49,10 @@ def _obstacle(problem: Problem, patience: float) -> Error | None:
             "Use method='auto' to sample."
         )
     structure, bits = problem.structure, log2_settings(problem)
-    limit = patience * (min(MAX_UNITS, _MAX_CELLS / problem.cells) if structure.batched else 4 * structure.slow_runs)
+    # Each value's chance under Gumbel-max noise is an integral with a piece for each pair of values.
+    races = (problem.sites[name].categories ** 2 for name in problem.shared_noise if problem.kind(name) == "gumbel")
+    cells = problem.cells + max(races, default=0)
+    limit = patience * (min(MAX_UNITS, _MAX_CELLS / cells) if structure.batched else 4 * structure.slow_runs)
     # Sampling would take a thousand runs for each group, so a short list is always the better way.
     if (
         bits > 6

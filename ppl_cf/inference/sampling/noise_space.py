@@ -20,9 +20,9 @@ from ppl_cf.language.terms import World
 from ppl_cf.model.program import Arrays, ModelFailure
 from ppl_cf.model.structure import reach
 
-CELLS_PER_BATCH = 2**24
+CELLS_PER_BATCH = 2**23
 _RARE = 1e-3  # a likelier value is drawn often enough as it is
-_FEW_NOISES = 32  # among more, each would be stretched too seldom to help
+_FEW_NOISES, _MANY_NOISES = 32, 4096  # among more, a continuous one, or any, is stretched too seldom to help
 
 
 class Outcomes(NamedTuple):
@@ -79,6 +79,8 @@ class NoiseSpace:
 
     def stretched(self, keys: list[tuple[str, World]]) -> StretchedPrior:
         """The proposal for some of the noise."""
+        if (size := sum(self._sizes(keys))) > _MANY_NOISES:
+            return StretchedPrior(size, {})
         dimensions, stretched = self.cells_of(keys), defaultdict(list)
         is_listed = np.repeat([bool(self.problem.sites[name].categories) for name, _ in keys], self._sizes(keys))
         for axis, cells in enumerate(dimensions):

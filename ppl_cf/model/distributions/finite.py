@@ -113,10 +113,11 @@ def gumbel_choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
 def gumbel_noise(probs: torch.Tensor, index: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     """A draw of the clocks given the winner: the others had time left, and exponentials have no memory."""
     clocks = _clocks(spare)
-    lost = index[..., None] != torch.arange(probs.shape[-1])
-    return ndtri(-torch.expm1(-(at(clocks, index)[..., None] * probs + clocks * lost)))
+    is_winner = index[..., None] == torch.arange(probs.shape[-1])
+    left = torch.where(is_winner, 0.0, clocks)
+    return ndtri(-torch.expm1(-torch.addcmul(left, (clocks - left).sum(-1, keepdim=True), probs)))
 
 
 def _clocks(noise: torch.Tensor) -> torch.Tensor:
     """Standard exponential times. Only a short one can win, so only those need all their digits."""
-    return (-torch.log1p(-normal_cdf(noise))).clamp(1e-300, 1e300)
+    return (-torch.log1p(-normal_cdf(noise))).clamp(1e-300, 1e3)
