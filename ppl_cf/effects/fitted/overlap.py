@@ -39,6 +39,10 @@ class Overlap:
         """As (arms, rows): near 1 where the arm has no rows of like propensity, and near 0 where it has a few."""
         return np.exp(-np.array([np.interp(s, _GRID, count) for s, count in zip(log_odds, self.counts, strict=True)]))
 
+    def scarcity(self, log_odds: np.ndarray) -> np.ndarray:
+        """As (arms, rows): how far the arm has no rows like this one, or too few for weighting to make up for."""
+        return np.maximum(self.emptiness(log_odds), 1 - propensities(log_odds) * self.inverse_propensities(log_odds))
+
     def inverse_propensities(self, log_odds: np.ndarray) -> np.ndarray:
         """As (arms, rows). None is more than a limit times its arm's usual one, or a few rows would decide all.
 

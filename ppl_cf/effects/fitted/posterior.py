@@ -33,7 +33,7 @@ class Correction:
 
     `tails` say in logs where the lower and the upper tail weigh most, or are None if it is the same everywhere.
     `sizes` holds draws of the multiple of each of the three `patterns`, as (arms, patterns, draws).
-    Where an arm has no rows, its predictor is drawn back by the share in `pulls` towards its own rows' in `levels`.
+    Where an arm is scarce, its predictor is drawn back by the share in `pulls` towards its own rows' in `levels`.
     """
 
     tails: list[Surface | None]
@@ -160,14 +160,13 @@ class Posterior:
         # Without a link, arms can be combined first, and all that they share then cancels.
         before_link = mixtures if outcome.linear else self.each_arm[arms]
         inputs, sizes = self.overlap.inputs(x, log_odds).astype(float), self.correction.sizes
-        emptiness = self.overlap.emptiness(log_odds)
         if every_draw:
             values = self.ensemble(inputs, before_link)
-            unknown = np.maximum(emptiness, novelty)
+            unknown = np.maximum(self.overlap.emptiness(log_odds), novelty)
             values += (before_link[:, None, :] * unknown.T) @ self.ignorance
         else:
             values, sizes = self.ensemble.mean(inputs, before_link), sizes.mean(2, keepdims=True)
-        pulls = self.correction.pulls[:, None] * emptiness
+        pulls = self.correction.pulls[:, None] * self.overlap.scarcity(log_odds)
         if (far := pulls.max(0) > _LEAST_PULL).any():
             gaps = self.correction.levels[:, None] - self.ensemble.mean(inputs[:, far], self.each_arm)[..., 0]
             values[:, far] += (before_link @ (pulls[:, far] * gaps))[..., None]

@@ -78,7 +78,7 @@ def _pulls(posterior: Posterior, x: np.ndarray, levels: np.ndarray, rng: np.rand
     """How far to draw each arm's extrapolation back to its level: wholly, unless it is clearly proven."""
     x, overlap, arms = x[:, rng.permutation(x.shape[1])[:CHUNK]], posterior.overlap, posterior.each_arm
     log_odds, pulls = overlap.log_odds(x), np.zeros(len(levels))
-    for arm, empty in enumerate(overlap.emptiness(log_odds) > 0.5):
+    for arm, empty in enumerate(overlap.scarcity(log_odds) > 0.5):
         if empty.any():
             inputs = overlap.inputs(x, log_odds)[:, empty].astype(float)
             own, others = posterior.ensemble(inputs, np.array([arms[arm], (1 - arms[arm]) / (len(arms) - 1)]))
