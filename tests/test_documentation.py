@@ -7,14 +7,12 @@ import pkgutil
 import re
 from pathlib import Path
 
-import nbformat
 import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from nbclient import NotebookClient
 
 import ppl_cf as cf
 
@@ -35,6 +33,9 @@ def modules_with_examples():
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebooks_run_and_are_stored_with_their_figures(path, tmp_path, monkeypatch):
+    import nbformat  # not every environment that runs the manual's examples has Jupyter
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(path, as_version=4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)

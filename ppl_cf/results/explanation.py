@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_NOISES = 12
+_SHOWN_UNITS = 4
 _MAX_LOG2_UNITS = 12
 _NO_SCALAR_NOISE = "There is no scalar noise to list. To see a vector site given the evidence, query it by name."
 
@@ -109,7 +110,12 @@ class Explanation(Report):
         )
         blocks += ["", "3. Prediction: the same noise, through the changed model"]
         if self.units is not None:
-            blocks += ["The evidence ties the noises together, so they are taken jointly:", self.units]
+            blocks += [
+                "The evidence ties the noises together, so they are taken jointly:",
+                self.units.head(_SHOWN_UNITS),
+            ]
+            if len(self.units) > _SHOWN_UNITS:
+                blocks.append(f"{len(self.units) - _SHOWN_UNITS:,} less likely settings are in .units.")
         if answer.is_discrete and answer.estimate.mean.ndim == 1:
             blocks.append(answer.probs.to_frame())
         if isinstance(answer.mean, float):
