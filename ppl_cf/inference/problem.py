@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -78,6 +78,7 @@ class Problem:
     trusts_noise: bool = False  # whether the tables have shown that no hidden noise matters
     recovers_noise: frozenset[str] = frozenset()  # fixed sites whose noise is wanted, whether or not a world needs it
     is_watched: bool = False  # whether factual runs record their guards and residuals
+    is_probed: bool = False  # whether they only have to give values, and neither weights nor noise
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -220,6 +221,10 @@ class Problem:
         count = min(count if self.structure.batched else count // 4, max(_TRIAL_CELLS // self.cells, 4))
         noise = {key: rng.standard_normal((count, *self.noise_shape(key[0]))) for key in self.noise_keys()}
         return Particles(rng.integers(self.groups, size=count), noise, log_weight=np.zeros((count, self.parts)))
+
+    @cached_property
+    def probed(self) -> "Problem":
+        return replace(self, is_probed=True)
 
     @cached_property
     def widest_site(self) -> int:

@@ -189,7 +189,7 @@ class Mechanisms(Intercept):
             value = value if fixed is None else torch.where(fixed.isnan(), value, fixed)
         if hides_noise:
             self.run.response[name] = position(site, value)
-        if fixed is not None and not self.world:
+        if fixed is not None and not self.world and not problem.is_probed:
             self._abduct(mechanism, fixed)
         return value
 

@@ -10,7 +10,7 @@ from ppl_cf.inference.particles import Particles, tiled
 from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.solving.bracket import Bracket, crossings
-from ppl_cf.inference.solving.probing import computed, run_at
+from ppl_cf.inference.solving.probing import computed, holding, run_at
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.language.equality import same
 from ppl_cf.model.distributions.finite import edges, monotone_choice
@@ -116,6 +116,7 @@ def _curve(
     problem: Problem, particles: Particles, equations: list[Equation], wanted: list[np.ndarray], solved: Arrays
 ) -> list[tuple[np.ndarray, ...]]:
     """Roots and slopes where the site is only monotone: bracket the root, then close in on it."""
+    particles = holding(problem, particles, [equation.noise for equation in equations], solved)
     for grid in (GRID, _WIDE_GRID):
         results = probe(problem, particles, equations, spread(problem, particles, equations, grid), solved)
         brackets = []

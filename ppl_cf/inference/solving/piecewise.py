@@ -16,7 +16,7 @@ from ppl_cf.inference.evidence import Atom, Unsolved, by_part
 from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem, Stage
 from ppl_cf.inference.scope import FACTUAL
-from ppl_cf.inference.solving.probing import computed, of_each_element, run_at
+from ppl_cf.inference.solving.probing import computed, holding, of_each_element, run_at
 from ppl_cf.inference.solving.roots import COARSE, FINE, Curve, FlatAtZero, Tolerance, TooManyRoots, find_roots
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
@@ -145,7 +145,7 @@ class Search:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Every root along each particle's axis, padded with NaN, and the sum of the slopes there."""
         problem, scale = self.problem, self.problem.solving.scales[self.site]
-        watched = replace(problem, is_watched=True)
+        watched, particles = replace(problem, is_watched=True), holding(problem, particles, self.noises, solved)
 
         def placed(points: np.ndarray) -> list[np.ndarray]:
             return [np.where(axis == at, points, start) for at, start in enumerate(starts)]

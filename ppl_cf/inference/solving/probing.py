@@ -9,6 +9,7 @@ from ppl_cf.inference.problem import Problem
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.model.program import Arrays
+from ppl_cf.model.structure import reach
 
 
 def run_at(problem: Problem, particles: Particles, points: dict[str, np.ndarray], solved: Arrays) -> Run:
@@ -17,7 +18,17 @@ def run_at(problem: Problem, particles: Particles, points: dict[str, np.ndarray]
     trial = particles.repeated(count)
     noise = {(name, FACTUAL): z.reshape(len(trial), *z.shape[2:]) for name, z in points.items()}
     evidence = problem.evidence_of(trial.group) | tiled(solved, count)
-    return run_conditioned(problem, replace(trial, noise=trial.noise | noise), evidence)
+    return run_conditioned(problem.probed, replace(trial, noise=trial.noise | noise), evidence)
+
+
+def holding(problem: Problem, particles: Particles, noises: list[str], solved: Arrays) -> Particles:
+    """With values for the random sites that some noises cannot move, so that a search does not work them out again."""
+    moved = reach(noises, problem.structure.children().__getitem__) | problem.observed | solved.keys()
+    still = [name for name in problem.scope.needed[FACTUAL] - moved if problem.sites[name].kind == "random"]
+    if not still:
+        return particles
+    values = run_conditioned(problem.probed, particles, problem.evidence_of(particles.group) | solved).value
+    return replace(particles, chosen={(name, FACTUAL): values[name] for name in still} | particles.chosen)
 
 
 def computed(run: Run, name: str, shape: tuple[int, ...]) -> np.ndarray:
