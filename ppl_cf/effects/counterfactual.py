@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from ppl_cf.effects.features.representation import chunks
+from ppl_cf.effects.fitted.noise import in_blocks
 from ppl_cf.effects.fitted.posterior import Posterior, interval
 from ppl_cf.effects.tables.table import Units
 from ppl_cf.isolation import isolated
@@ -27,6 +28,7 @@ def unit(mechanism: Mechanism, received: Tensor) -> Tensor:
     For an event, the noise is known only to lie between two ranks, so the result is the event's probability.
     """
     family, parameters = mechanism(pyro.deterministic("treatment", received).numpy())
+    parameters = in_blocks(family, parameters)
     noise = pyro.sample("noise", dist.Normal(0.0, 1.0))
     if isinstance(family, Binary):
         low, high = torch.special.ndtr(noise)
@@ -39,16 +41,17 @@ def counterfactual_draws(mechanism: Mechanism, arm: np.ndarray, y: np.ndarray, o
     with isolated():
         # Abduction. A count or a zero confines the noise to a range, over which the draws are spread evenly.
         family, parameters = mechanism(arm)
-        seen, draws = torch.tensor(y)[:, None].expand_as(parameters[0]), parameters[0].shape[1]
+        draws, parameters = parameters[0].shape[1], in_blocks(family, parameters)
+        seen = torch.tensor(y)[:, None, None].expand_as(parameters[0])
         if isinstance(family, Binary):
             noise = torch.stack([family.noise(parameters, seen, torch.tensor(end)) for end in (-np.inf, np.inf)])
         else:
             spare = torch.tensor(ndtri((np.arange(draws) + 0.5) / draws))[torch.randperm(draws)]
-            noise = family.noise(parameters, seen, spare)
+            noise = family.noise(parameters, seen, spare.reshape(seen.shape[1:]))
         abducted = poutine.trace(lambda: pyro.sample("noise", dist.Delta(noise))).get_trace()
         # Action, then prediction with the same noise.
         acted = pyro.do(unit, {"treatment": torch.tensor(other)})
-        return poutine.replay(acted, trace=abducted)(mechanism, torch.tensor(arm)).numpy()
+        return poutine.replay(acted, trace=abducted)(mechanism, torch.tensor(arm)).flatten(1).numpy()
 
 
 def counterfactuals(

@@ -124,7 +124,7 @@ def test_a_block_takes_each_amplitude_as_often_as_its_posterior():
 def test_a_unit_keeps_its_quantile():
     def mechanism(arm):
         mean, scale = torch.tensor([[1.0, 10.0], [1.0, 3.0]])[:, arm, None]
-        return Normal(), [mean, scale.log(), *torch.zeros(3)]
+        return Normal(), [mean, scale.log(), *torch.zeros(3, 2, 1)]
 
     draws = counterfactual_draws(mechanism, np.array([0, 1]), np.array([3.0, 7.0]), np.array([1, 0]))
     assert draws[:, 0].tolist() == pytest.approx([16, 0], abs=1e-5)

@@ -8,6 +8,7 @@ import torch
 from scipy.special import expit
 
 from ppl_cf.effects.features.representation import chunks
+from ppl_cf.effects.fitted.noise import in_blocks
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.tables.table import Schema, Units
 from ppl_cf.isolation import isolated
@@ -105,8 +106,9 @@ class Training:
                 family, parameters = self.posterior.distribution(
                     units.x[:, rows], np.zeros(len(y[rows])), units.arm[rows]
                 )
-                distribution = family.distribution(parameters)
-                replicated[rows], log_likelihood[rows] = distribution.sample(), distribution.log_prob(y[rows])
+                distribution = family.distribution(in_blocks(family, parameters))
+                replicated[rows] = distribution.sample().flatten(1)
+                log_likelihood[rows] = distribution.log_prob(y[rows, None]).flatten(1)
         if not outcome.family.is_discrete:
             log_likelihood -= np.log(outcome.unit) * (outcome.linear | (units.y > 0))[:, None]
         return outcome.origin + outcome.family_unit * replicated, log_likelihood

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from ppl_cf.effects.features.representation import Surface
+from ppl_cf.regression.families import Amount, Family
 
 # In logs. The spread is bounded, so that no row is ever ignored and none outweighs all others.
 _SPREAD_LIMITS = (-1.8, 2.8)
+_SHAPE_DRAWS = 16
 CONTEXT = 4  # a constant, the log spread, the predictor and the log odds of zero
 
 
@@ -46,6 +49,15 @@ class Noise:
 def relative_noise(spread: Surface | None, x: np.ndarray, arms: int) -> np.ndarray:
     logs = np.zeros(x.shape[1]) if spread is None else spread.values(x).clip(*_SPREAD_LIMITS)
     return np.broadcast_to(np.exp(logs), (arms, x.shape[1]))
+
+
+def in_blocks(family: Family, parameters: list[Tensor]) -> list[Tensor]:
+    """Draws as (rows, blocks, draws). An amount's blocks share their shapes, as each shape takes a quadrature."""
+    mean, *shapes = parameters
+    if not isinstance(family, Amount):
+        return [parameter[:, None] for parameter in parameters]
+    blocks = mean.shape[1] // _SHAPE_DRAWS
+    return [mean.reshape(len(mean), blocks, _SHAPE_DRAWS), *(shape[:, None, ::blocks] for shape in shapes)]
 
 
 def context(log_spread: np.ndarray, predictor: np.ndarray, zeros: np.ndarray) -> np.ndarray:
