@@ -1,4 +1,6 @@
-"""The samplers beside Pyro's, whole tables beside DoWhy, and the coverage of error bars. CPU seconds, one thread.
+"""The samplers beside Pyro's and NumPyro's, whole tables beside DoWhy, and the coverage of error bars.
+
+Times are CPU seconds, on one thread.
 
 python benchmarks/approximate.py [crow] [nonlinear] [rows] [coverage]
 """
@@ -10,6 +12,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from exact import timed
+from nuts import run_nuts
 from pyro import poutine
 
 import ppl_cf as cf
@@ -56,9 +59,9 @@ def nonlinear_story(seed, size=20):
     parents = [rng.integers(max(at - 4, 0), at, 2).tolist() if at else [] for at in range(size)]
     weights = rng.uniform(0.6, 1.4, (size, 2)).tolist()
 
-    def mean(at, values):
-        first, second = (values[parent] for parent in parents[at]) if at else (torch.tensor(0.0),) * 2
-        return weights[at][0] * torch.tanh(2 * first) + weights[at][1] * torch.sin(second)
+    def mean(at, values, xp=torch):
+        first, second = (values[parent] for parent in parents[at]) if at else (xp.zeros(()),) * 2
+        return weights[at][0] * xp.tanh(2 * first) + weights[at][1] * xp.sin(second)
 
     def model():
         values = []
@@ -76,18 +79,21 @@ def nonlinear(seed):
     seconds, answer = timed(lambda: cf.SCM(model).query(f"X19(X{cause}=1)", given=given, seed=0, progress_bar=False))
     report(f"ppl_cf auto ({answer.method})", seconds, answer.diagnostics["ess"], answer.mean)
 
-    def with_nuts():
-        data = {name: torch.tensor(value, dtype=torch.float32) for name, value in given.items()}
-        chain = pyro.infer.MCMC(pyro.infer.NUTS(pyro.condition(model, data)), 400, 200, disable_progbar=True)
-        chain.run()
-        factual, other = [(chain.get_samples() | data)[f"X{at}"] for at in range(20)], []
+    def in_numpyro(jnp, numpyro, distributions):
+        values = []
         for at in range(20):
-            other.append(torch.tensor(1.0) if at == cause else mean(at, other) + factual[at] - mean(at, factual))
-        return float(ess(other[-1].numpy()[None])), float(other[-1].mean())
+            normal = distributions.Normal(mean(at, values, jnp), 0.5)
+            values.append(numpyro.sample(f"X{at}", normal, obs=given.get(f"X{at}")))
 
-    pyro.set_rng_seed(0)
+    def with_nuts():
+        draws = run_nuts(in_numpyro, int(answer.diagnostics["ess"])) | given
+        factual, other = [draws[f"X{at}"] for at in range(20)], []
+        for at in range(20):
+            other.append(1.0 if at == cause else mean(at, other, np) + factual[at] - mean(at, factual, np))
+        return float(ess(other[-1][None])), float(other[-1].mean())
+
     seconds, result = timed(with_nuts)
-    report("Pyro's NUTS", seconds, *result)
+    report("NumPyro's NUTS", seconds, *result)
 
 
 def rows():
