@@ -42,8 +42,8 @@ def plan(task: Task) -> Plan | Error:
 def smc(story: Story, bar: tqdm) -> Estimate:
     """Filter again with more particles, and a better proposal for the static sites, until the diagnostics pass."""
     density, statics = Density(story.tape), Statics(story.filter)
-    draws = -(-(story.request.num_samples or _DRAWS) // ISLANDS)
-    size = first = max(_PARTICLES, draws)
+    draws = -(-(story.request.num_samples or _DRAWS // story.pooled) // ISLANDS)
+    size = first = max(_PARTICLES // story.pooled, draws)
     most = max(_MOST_WORK // (ISLANDS * (story.tape.dimension + story.filter.widest)), first)
     while True:
         paths, points = _filter(story, statics, size, draws, bar)

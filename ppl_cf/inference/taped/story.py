@@ -13,8 +13,8 @@ from ppl_cf.inference.convergence import ROUNDING
 from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge
 from ppl_cf.inference.evidence import check_particles, joint_values, weigh_events, weigh_observations
 from ppl_cf.inference.particles import Particles
-from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.sampling.budget import Budget
+from ppl_cf.inference.problem import Problem, pose
+from ppl_cf.inference.sampling.budget import ENOUGH_ESS, Budget
 from ppl_cf.inference.sampling.curvature import _is_quadratic, has_affordable_curvature
 from ppl_cf.inference.sampling.noise_space import with_error
 from ppl_cf.inference.scope import FACTUAL
@@ -53,7 +53,13 @@ class Story:
 
     @property
     def least_ess(self) -> float:
-        return Budget(self.problem, self.request, self.rng).least_ess
+        least = Budget(self.problem, self.request, self.rng).least_ess
+        return min(least, ENOUGH_ESS / self.pooled)
+
+    @property
+    def pooled(self) -> int:
+        """An answer that pools many posterior draws needs this many times less from each."""
+        return 4 if self.problem.draw_count > _FEW_GROUPS else 1
 
     @property
     def is_gradual(self) -> bool:
@@ -80,13 +86,13 @@ def _first_story(task: Task) -> Story:
     is_auto, request = task.request.method == "auto", task.request
     if is_auto:
         whole = Budget(task.problem, request, np.random.default_rng(0)).whole
-        size, is_small = whole.dimension, whole.dimension <= MANY_NOISES
-        has_many_groups = is_small and task.problem.groups > _FEW_GROUPS
-        if size <= _FEW_NOISES or task.problem.parts > 1 or has_many_groups:
+        few = _FEW_NOISES if task.problem.groups <= _FEW_GROUPS else 2 * _FEW_NOISES
+        if whole.dimension <= few or task.problem.parts > 1:
             raise Untaped("the other samplers suit it better")
-        if is_small and has_affordable_curvature(whole) and _is_quadratic(whole):
+        if whole.dimension <= MANY_NOISES and has_affordable_curvature(whole) and _is_quadratic(whole):
             raise Untaped("its posterior is normal, and can be drawn from directly")
-    story = Story.of(replace(task.problem_with_also, parts=1, per_part=frozenset()), request, 0)
+    problem = pose(task.structure, task.question, request.noise, request.also)  # with no plate split into parts
+    story = Story.of(replace(problem, solving=task.problem.solving, trusts_noise=task.problem.trusts_noise), request, 0)
     if is_auto and story.filter.prior_ess(_PILOT_DRAWS, _PILOT_ESS, np.random.default_rng(0)) >= _PILOT_ESS:
         raise Untaped("draws from the prior fit the evidence well enough")
     return story
@@ -99,9 +105,9 @@ def each_group(first: Story, sampler: Sampler, groups: np.ndarray, bar: tqdm) ->
         estimate = sampler(story, bar)
         if story.request.keep:
             estimate = estimate.resampled(story.request.keep, story.rng)
-        parts.append(
-            (np.array([at]), estimate.compact() if len(groups) > _FEW_GROUPS and not story.request.keep else estimate)
-        )
+        elif len(groups) > _FEW_GROUPS:
+            estimate = estimate.compact()
+        parts.append((np.array([at]), estimate))
     return replace(merge(parts, len(groups)), assumptions=first.problem.assumptions())
 
 
