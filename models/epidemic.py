@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import torch
 
 PEOPLE = 2000
+RECOVERY, REPORTING = torch.tensor([0.2, 0.5], dtype=torch.float64)  # the chances
 
 
 def epidemic(days: int = 30) -> None:
@@ -27,9 +28,9 @@ def epidemic(days: int = 30) -> None:
     for day in range(days):
         rate = torch.where(day < closure, contact, 0.3 * contact)
         infected = pyro.sample(f"infected_{day}", dist.Binomial(susceptible, -torch.expm1(-rate * ill / PEOPLE)))
-        recovered = pyro.sample(f"recovered_{day}", dist.Binomial(ill, 0.2))
+        recovered = pyro.sample(f"recovered_{day}", dist.Binomial(ill, RECOVERY))
         susceptible, ill = susceptible - infected, ill + infected - recovered
         infections.append(infected)
-        reports.append(pyro.sample(f"reported_{day}", dist.Binomial(infected, 0.5)))
+        reports.append(pyro.sample(f"reported_{day}", dist.Binomial(infected, REPORTING)))
     pyro.deterministic("infections", torch.stack(infections))
     pyro.deterministic("reports", torch.stack(reports))

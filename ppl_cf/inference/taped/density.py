@@ -51,7 +51,7 @@ class Density:
         outputs = [[self._values[name] for name in names] for names in groups]
         layers = Layers(self.tape, self.slots, [*outputs, scored] if scored else outputs)
         results = torch.vmap(layers, chunk_size=max(2**24 // max(layers.cells, 1), 1))(*blocks)
-        values = {}
+        values: Arrays = {}
         for names, block in zip(groups, results, strict=False):
             values.update(zip(names, block.double().transpose(0, 1).contiguous().numpy(), strict=True))
         return Draws(values, results[-1].sum(1) if scored else torch.zeros(len(blocks[0])))

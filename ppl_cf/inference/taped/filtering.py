@@ -177,7 +177,7 @@ class _Swarm:
         return shares / shares.sum(axis=1, keepdims=True).clip(min=1)
 
     def trace_back(self, draws: int, rng: np.random.Generator) -> tuple[dict[int, torch.Tensor], np.ndarray]:
-        picks, values = _systematic(_scaled(self.log_weight)[0], draws, rng), {}
+        picks, values = _systematic(_scaled(self.log_weight)[0], draws, rng), dict[int, torch.Tensor]()
         while self.history:
             index = torch.from_numpy(picks)
             values |= {slot: column.index_select(0, index) for slot, column in self.history.pop().items()}

@@ -92,6 +92,7 @@ class _Run:
     def draw(self, length: int) -> None:
         """A new round, tuned by the one before."""
         chains = self.chains
+        self.story.check_room(length * len(chains.steps))
         expect(self.bar, _WINDOW + length)
         chains.most_leaps *= 2
         chains.learn(self.states)

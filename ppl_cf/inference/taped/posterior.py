@@ -44,7 +44,10 @@ class Posterior:
         with torch.enable_grad():
             point = torch.from_numpy(position).requires_grad_()
             blocks, log_jacobian = self.constrained(point)
-            log_density = self.density.log_density(blocks) + log_jacobian
+            try:
+                log_density = self.density.log_density(blocks) + log_jacobian
+            except torch.linalg.LinAlgError:  # one chain has strayed, and the whole batch must turn back
+                return State(position, np.full(len(position), np.nan), np.full_like(position, np.nan))
             (gradient,) = torch.autograd.grad(log_density.sum(), point)
         return State(position, log_density.detach().numpy(), gradient.numpy())
 

@@ -26,7 +26,13 @@ from ppl_cf.model.reader import Site
 from ppl_cf.model.statements import Intercept, Statement
 
 # Arithmetic is taped in one spelling, with its numbers as constants, so that it can be compared and undone.
-_ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div, "truediv": torch.div}
+_ARITHMETIC: dict[str, Callable] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "truediv": torch.div,
+}
 
 
 def record(problem: Problem, group: int) -> Tape:

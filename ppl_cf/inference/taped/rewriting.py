@@ -153,7 +153,7 @@ def _invert(tape: Tape, latent: Latent, chain: list[int], claimed: set[int]) -> 
             inverse = _INVERSE[function], (after, other)
             if function in _JACOBIAN:
                 tape.weigh(tape.log_density(_JACOBIAN[function], (other, after)), turn=chain[-1])
-        tape.nodes[before] = Node(*inverse, kind=inverse[0])
+        tape.nodes[before] = Node(inverse[0], inverse[1], kind=inverse[0])
 
 
 def _other(inputs: tuple[int, ...], one: int) -> int:

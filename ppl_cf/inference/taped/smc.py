@@ -43,12 +43,13 @@ def smc(story: Story, bar: tqdm) -> Estimate:
     """Filter again with more particles, and a better proposal for the static sites, until the diagnostics pass."""
     density, statics = Density(story.tape), Statics(story.filter)
     draws = -(-(story.request.num_samples or _DRAWS // story.pooled) // ISLANDS)
+    story.check_room(ISLANDS * draws)
     size = first = max(_PARTICLES // story.pooled, draws)
     most = max(_MOST_WORK // (ISLANDS * (story.tape.dimension + story.filter.widest)), first)
     while True:
         paths, points = _filter(story, statics, size, draws, bar)
         found = np.isfinite(paths.log_evidence)
-        agree = effective_count(paths.log_evidence) >= _LEAST_AGREEMENT * ISLANDS
+        agree = bool(effective_count(paths.log_evidence) >= _LEAST_AGREEMENT * ISLANDS)
         # The variance of the log evidence falls in proportion to the particles, and has to end below about 1.
         is_hopeless = size > first and found.any() and paths.log_evidence[found].var() > 4 * most / size
         is_last = size >= most or is_hopeless or (size >= _LONGEST_SEARCH * first and not found.any())

@@ -1,6 +1,7 @@
 """What the samplers on a tape share: when they are needed, and how their draws become an answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -24,12 +25,14 @@ from ppl_cf.inference.taped.filtering import Filter
 from ppl_cf.inference.taped.recording import record
 from ppl_cf.inference.taped.tape import Tape, Untaped
 from ppl_cf.inference.task import Request, Task
+from ppl_cf.memory import check_memory
 
 _FEW_NOISES = 12  # up to here, "mcmc" searches more thoroughly for modes
 MANY_NOISES = 256  # past this, the samplers without a tape take minutes and seldom succeed
 _FEW_GROUPS = 16  # a tape takes groups one by one, and the other samplers all at once
 _PILOT_DRAWS, _PILOT_ESS = 512, 8  # at this rate, importance sampling soon has enough
 _CELLS_PER_BATCH = 2**26  # a long story pays for every batch, so they are large
+_BYTES_PER_NUMBER = 48  # in a draw: its value, its gradient, and the copies that summaries make
 _TAPE_TOLERANCE = 1e-5  # on a log density, relative to its size; float32 rounds at a hundredth of this
 
 
@@ -61,6 +64,10 @@ class Story:
         """An answer that pools many posterior draws needs this many times less from each."""
         return 4 if self.problem.draw_count > _FEW_GROUPS else 1
 
+    def check_room(self, draws: int) -> None:
+        size = self.tape.dimension
+        check_memory(_BYTES_PER_NUMBER * draws * size, f"{draws:,} draws of {size:,} noises", "Lower num_samples.")
+
     @property
     def is_gradual(self) -> bool:
         """Whether the evidence comes in as the noise does, so that resampling can help."""
@@ -70,6 +77,15 @@ class Story:
 
 Sampler = Callable[[Story, tqdm], Estimate]
 _FIRST_STORIES = WeakKeyDictionary[Task, "Story | Error"]()  # so that two samplers need only one tape
+
+
+@contextmanager
+def _blame_tape() -> Iterator[None]:
+    """A step may have no gradient, or fail far out in a tail. The other methods will show if the model is at fault."""
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise Untaped(f"a step on its tape raised {type(error).__name__}: {str(error)[:200]!r}") from error
 
 
 def first_story(task: Task) -> Story | Error:
@@ -82,6 +98,7 @@ def first_story(task: Task) -> Story | Error:
     return _FIRST_STORIES[task]
 
 
+@_blame_tape()
 def _first_story(task: Task) -> Story:
     is_auto, request = task.request.method == "auto", task.request
     if is_auto:
@@ -98,6 +115,7 @@ def _first_story(task: Task) -> Story:
     return story
 
 
+@_blame_tape()
 def each_group(first: Story, sampler: Sampler, groups: np.ndarray, bar: tqdm) -> Estimate:
     parts = []
     for at, group in enumerate(groups):
@@ -133,8 +151,8 @@ def conclude(story: Story, method: str, draws: Draws, log_weights: np.ndarray, l
         varies = np.sqrt(estimate.variance.ravel()) > ROUNDING * np.abs(estimate.mean.ravel())
         ess = np.nanmin((estimate.variance.ravel() / error**2)[varies], initial=alive.sum())
         # The tape leaves out evidence that is equally likely for every particle.
-        rest = batches[0].log_weight[0, 0] - draws.score[0].item()  # type: ignore[index]
-        log_evidence = np.log(weights.mean()) + peak + rest
+        rest = np.concatenate([particles.final_log_weight[:, 0] for particles in batches]) - draws.score.numpy()
+        log_evidence = np.log(weights.mean()) + peak + rest[weights.argmax()]
     failures = {}
     if not weights.any():
         failures[0] = NO_DRAW_FITS
