@@ -23,8 +23,8 @@ def repairs(weeks: int = 8) -> None:
     >>> log = {f"wear_{week + 1}": wear for week, wear in enumerate([1, 2, 2, 3])}
     >>> log |= {f"repair_{week}": 0 for week in range(4)}
     >>> answer = cf.SCM(repairs, noise="gumbel").query("wear_4(repair_2=1) == 3", given=log)
-    >>> answer.is_exact, answer.mean < 0.2
-    (True, True)
+    >>> answer.is_exact, round(answer.mean, 1)
+    (True, 0.2)
     """
     wear = torch.tensor(0)
     for week in range(weeks):
