@@ -18,7 +18,8 @@ _TOGETHER = 0.2  # terms that gain this share of the best one's nats join in the
 _PROMISING = 1.0  # the nats, before its cost, that make a term's rougher version worth scoring
 _ROUGH, _FINE = 2.0, 0.05  # the nats left to gain when a fit stops, during the search and after it
 _CONSTANT_VARIANCE = 100.0
-_LINE_VARIANCE = 0.1  # at least: many weak parents must not shrink the one effect that is asked about
+# The least prior variance of the slopes, for each row that a slope has: with rows enough, they are not shrunk.
+_LINE_VARIANCE, _ENOUGH_VARIANCE = 0.03, 4.0
 _FIRST_TAIL = 0.7  # until the first terms are in, noise is symmetric, with tails that wild rows cannot sway
 _SHAPE_COST = 1.0  # noise is taken to be normal unless its skew or tail gains this much
 _MOST_SEARCHED = 6  # with more main predictors than this, as for many labels, each gets only lines
@@ -67,7 +68,8 @@ class Search:
                 blocks.append(Block(at, constant, ones, 1.0 if name in family.shapes else _CONSTANT_VARIANCE, True))
         if candidates.parents:  # the graph says that each matters, so each has a line, on the scale that suits the link
             lines = terms.lines(np.flatnonzero(terms.is_plain if family.is_linear else terms.is_even), go_on=True)
-            blocks += [Block(at, lines, candidates.features(lines), least_variance=_LINE_VARIANCE) for at in self.main]
+            least = min(_LINE_VARIANCE * len(values) / len(lines.basis), _ENOUGH_VARIANCE)
+            blocks += [Block(at, lines, candidates.features(lines), least_variance=least) for at in self.main]
         self.posterior = Posterior(family, values, blocks, offsets)
         self.posterior.settle(_ROUGH)
         self.has_choices = bool(candidates.parents) and len(self.main) <= _MOST_SEARCHED
