@@ -38,7 +38,7 @@ _ARITHMETIC: dict[str, Callable] = {
 def record(problem: Problem, group: int) -> Tape:
     """The tape for one row of evidence and one posterior draw."""
     if problem.structure.opaque or not problem.structure.batched:
-        raise Untaped("the model runs only one unit at a time")
+        raise Untaped("the model branches in Python, or runs only one unit at a time")
     evidence = {name: torch.tensor(rows[0]) for name, rows in problem.evidence_of(np.array([group])).items()}
     recorder = _Recorder(problem)
     with torch.no_grad(), suppress(Finished), recorder, Intercept(recorder.visit):
