@@ -48,7 +48,9 @@ class Budget:
             return 512 // self._pooled  # each of them counts in full
         if not self.problem.structure.batched:
             return 1_000
-        usual = 16_384 if self.whole.cases <= _MANY_CASES else 2_048 // self._pooled
+        # A search for roots takes hundreds of runs for each draw, unless all the draws share it.
+        is_dear = self.problem.solving.is_piecewise and self.whole.dimension > 1
+        usual = 16_384 if self.whole.cases <= _MANY_CASES and not is_dear else 2_048 // self._pooled
         if self.whole.active:
             return usual
         noises = sum(math.prod(self.problem.noise_shape(name)) for name, _ in self.whole.passive) // self.problem.parts

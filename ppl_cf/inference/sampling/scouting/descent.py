@@ -110,6 +110,9 @@ def _with_slopes(space: NoiseSpace, points: np.ndarray) -> tuple[Sight, np.ndarr
     # A jump on one side is no slope, so where the sides differ much, the gentler one counts.
     gentler = np.where(np.abs(ahead) < np.abs(behind), ahead, behind) * (ahead * behind >= 0)
     slopes = np.where(np.abs(ahead - behind) < 0.5 * np.abs(ahead + behind), (ahead + behind) / 2, gentler) / _STEP
+    # The distance from the hard evidence is cut off at 0, so there it is the steeper side that is true.
+    steeper = np.where(np.abs(ahead) > np.abs(behind), ahead, behind)[..., -1, :]
+    slopes[..., -1, :] = steeper * (values[..., -1, :1] > 0) / _STEP
     return Sight(*(part[:, :, 0].clip(-1e120, 1e120) if part.ndim > 3 else part[:, :, 0] for part in sight)), slopes
 
 

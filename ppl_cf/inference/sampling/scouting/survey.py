@@ -76,6 +76,8 @@ def _can_scout(space: NoiseSpace) -> bool:
     most = (
         _MOST_DIMENSIONS if problem.structure.batched else 0 if problem.solving.is_piecewise else _MOST_SLOW_DIMENSIONS
     )
+    if problem.solving.is_piecewise and problem.scored <= problem.solving.targets.keys() and not problem.events:
+        return False  # the search for roots has looked from the side of all the evidence that there is
     return bool(space.active) and not space.immovable and space.dimension <= most
 
 
