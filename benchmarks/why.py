@@ -66,11 +66,11 @@ def shares():
         def __init__(self, row):
             self.row = row
 
-        def fit(self, inputs, outputs):
+        def fit(self, X, Y):
             pass
 
-        def predict(self, inputs):
-            return bent(inputs @ self.row)[:, None]
+        def predict(self, X):
+            return bent(X @ self.row)[:, None]
 
         def clone(self):
             return self

@@ -20,12 +20,14 @@ from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import Term
 from ppl_cf.model.program import Arrays
 
-_ROUNDS, _MOST_CHILDREN, _FEWEST_CHILDREN = 40, 400, 8
+_ROUNDS, _CHILDREN_PER_LEVER, _FEWEST_CHILDREN = 40, 40, 8
+_PATIENCE = 8  # rounds without a gain, for every four levers, after which the search stops
+_MOST_PARENTS = 4_000  # the best actions, among which parents are looked for
 _GRID = 33  # points at which each range is first tried alone
 _MOST_CORNERS = 2**10
 _CLUTTER = 1e-3  # each lever that is set counts as this share of the cost, so that idle ones are dropped
-_MOST_STRETCH = 4.0  # how far the changes of an action found on fewer units may have to grow or shrink
-_HALVINGS = 10  # of that range, which leaves a third of a percent
+_MOST_STRETCH = 4.0  # how far the cost of an action found on fewer units may have to grow or shrink
+_HALVINGS = 10  # of that range, which leaves a seventh of a percent
 ROUNDING = 1e-9  # of a probability
 
 
@@ -99,12 +101,17 @@ class ActionSearch:
 
     def improve(self, tried: Tried) -> Tried:
         """Breed from the best action, and from the best that leans most on each lever."""
-        count = int(np.clip(self.runs // len(self.units) // _ROUNDS, _FEWEST_CHILDREN, _MOST_CHILDREN))
-        for _ in range(0 if self.is_exhaustive else min(self.runs // len(self.units) // count, _ROUNDS)):
-            front = tried.take(slice(_MOST_CHILDREN * _ROUNDS // 4))
+        affordable, idle = self.runs // len(self.units), 0
+        count = int(np.clip(affordable // _ROUNDS, _FEWEST_CHILDREN, _CHILDREN_PER_LEVER * len(self.levers)))
+        rounds = min(affordable // count, _ROUNDS)
+        for _ in range(0 if self.is_exhaustive or rounds < _PATIENCE else rounds):
+            front = tried.take(slice(_MOST_PARENTS))
             elite = front.first_of_each(self.costs(front.actions).argmax(axis=1))
             picks = self.rng.integers(len(elite.cost), size=count) * (self.rng.random(count) < 1 / 3)
             tried = self.merged(tried, self.judge(self._children(elite.take(picks))))
+            is_stuck = self.reaches(front.chance[0]) and tried.cost[0] >= front.cost[0] * (1 - _CLUTTER / 2)
+            if (idle := idle + 1 if is_stuck else 0) >= _PATIENCE * (1 + len(self.levers) // 4):
+                break
         return tried
 
     def contenders(self, tried: Tried, doubt: float) -> np.ndarray:
@@ -120,14 +127,19 @@ class ActionSearch:
         moved = self._is_range & (np.abs(actions - self._origin) > 0)
         inside = moved & (actions > bounds[0]) & (actions < bounds[1])
         moved = np.where(inside.any(axis=1, keepdims=True), inside, moved)
-        tried = self.judge(actions)
-        actions, moved = actions[moved.any(axis=1)], moved[moved.any(axis=1)]
-        log_factor, step = np.zeros(len(actions)), math.log(_MOST_STRETCH)
-        for _ in range(_HALVINGS + 1 if len(actions) else 0):
-            latest = self._measured(self._scaled(actions, moved, np.exp(log_factor)))
-            tried, step = self.merged(tried, latest), step / 2
-            log_factor += np.where(self.reaches(latest.chance), -step, step)
-        return tried
+        if not moved.any():
+            return self.judge(actions)
+        costs = self.costs(actions) + 1e-100
+        leverage = costs.sum(axis=1) / (
+            (costs * moved).sum(axis=1) + 1e-100
+        )  # so that the factor is that of the whole cost
+        log_factor, step, tried = np.zeros(len(actions)), math.log(_MOST_STRETCH), [self._measured(actions)]
+        for _ in range(_HALVINGS):
+            step /= 2
+            log_factor += np.where(self.reaches(tried[-1].chance), -step, step)
+            factor = (1 + leverage * np.expm1(log_factor)).clip(0)
+            tried.append(self._measured(self._scaled(actions, moved, factor)))
+        return self.merged(*tried)
 
     def judge(self, actions: np.ndarray) -> Tried:
         return self.merged(self._measured(actions))

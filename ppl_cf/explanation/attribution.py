@@ -10,7 +10,7 @@ import pandas as pd
 
 from ppl_cf.errors import ModelError, QueryError, TooLargeError, listing, suggestion
 from ppl_cf.explanation.ranking import root_cause_scores
-from ppl_cf.explanation.setting import abduct, affordable_runs, sites_read, upstream
+from ppl_cf.explanation.setting import abduct, affordable_runs, assumptions, sites_read, upstream
 from ppl_cf.explanation.shapley import runs_for_contributions
 from ppl_cf.explanation.shares import BLOCKS, exact_shares, sampled_shares
 from ppl_cf.inference.abduction import Abduction
@@ -44,6 +44,7 @@ class Attribution(Report):
         The sites, likeliest root cause first. For the variance, largest share first.
     """
 
+    target: str
     text: str
     shares: pd.Series | pd.DataFrame
     mcse: pd.Series | pd.DataFrame
@@ -64,11 +65,11 @@ class Attribution(Report):
 
         table = self._table()
         if kind == "graph":
-            return plot_shares_on_graph(self._parents, table["share"], self._title(), ax)
+            return plot_shares_on_graph(self._parents, table["share"], self._title(self.target), ax)
         if kind != "waterfall":
             raise QueryError(f"There is no plot {kind!r}. {suggestion(kind, ['waterfall', 'graph'])}")
         return plot_waterfall(
-            table["share"], table["mcse"], None if self.of_variance else self.baseline, self._title(), ax
+            table["share"], table["mcse"], None if self.of_variance else self.baseline, self._title(self.target), ax
         )
 
     def _table(self) -> pd.DataFrame:
@@ -80,13 +81,13 @@ class Attribution(Report):
         table = pd.DataFrame({"share": shares.mean(axis=0), "mcse": error}, index=self.shares.keys())
         return table.sort_values("share", key=abs, ascending=False, kind="stable")
 
-    def _title(self) -> str:
-        return f"Shares of {'the variance of ' * self.of_variance}{self.text}"
+    def _title(self, subject: str) -> str:
+        return f"Shares of {'the variance of ' * self.of_variance}{subject}"
 
     def _report(self) -> tuple[str, list[Block]]:
         table = self._table().loc[lambda table: table.index.isin(self._parents)]
         total = table["share"].sum()
-        table = table.round(12 - int(np.log10(table["share"].abs().sum() or 1)))  # rounding errors show as 0
+        table = table.round(12 - int(np.log10(table["share"].abs().sum() or 1))) + 0.0  # rounding errors show as 0
         on_average = "on average, " * isinstance(self.shares, pd.DataFrame)
         summary = f"{on_average}{self.baseline + total:.5g}, against a usual {self.baseline:.5g}"
         blocks: list[Block] = [f"variance {total:.5g}" if self.of_variance else summary]
@@ -96,7 +97,7 @@ class Attribution(Report):
         if not self.of_variance and self.ranking:
             blocks.append(f"likeliest root causes: {', '.join(self.ranking[:3])}")
         blocks += ["exact"] * self.is_exact
-        return self._title(), [*blocks, *(f"assumes {assumption}" for assumption in self.assumptions)]
+        return self._title(self.text), [*blocks, *(f"assumes {assumption}" for assumption in self.assumptions)]
 
 
 def attribute(session: Session, question: Question, request: Request, of_variance: bool) -> Attribution:
@@ -123,6 +124,7 @@ def attribute(session: Session, question: Question, request: Request, of_varianc
         return table.iloc[0].rename(None) if question.index is None else table
 
     return Attribution(
+        question.target_text,
         question.text,
         labelled(found.shares),
         labelled(found.mcse),
@@ -130,7 +132,7 @@ def attribute(session: Session, question: Question, request: Request, of_varianc
         list(dict.fromkeys([*ranking, *random])),
         found.is_exact,
         of_variance,
-        (*question.assumptions, *posterior.problem.assumptions()),
+        assumptions(session, question, posterior),
         {name: sorted(structure.causes(name) - structure.draws.keys()) for name in sites},
     )
 

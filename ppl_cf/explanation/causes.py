@@ -15,6 +15,7 @@ from ppl_cf.errors import ModelError, QueryError, listing
 from ppl_cf.explanation.setting import (
     abduct,
     affordable_runs,
+    assumptions,
     check_one_unit,
     count_states,
     happened,
@@ -130,7 +131,7 @@ def find_causes(
         mcse,
         float(weights.sum()),
         bool(listed) and not guessed,
-        (*question.assumptions, *posterior.problem.assumptions(), *notes),
+        (*assumptions(session, question, posterior), *notes),
         [_sentence(verdict, error) for verdict, error in zip(verdicts.itertuples(), mcse, strict=True)],
         [name for name in named if name not in involved],
         max_size,

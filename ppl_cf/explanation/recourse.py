@@ -18,6 +18,7 @@ from ppl_cf.explanation.setting import (
     FEWEST_DRAWS,
     abduct,
     affordable_runs,
+    assumptions,
     check_one_unit,
     happened,
     sites_read,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _VISITS = 2**23  # for each step of the search: see `affordable_runs`
-_FEWEST_RUNS = 2_000  # for each step, however slow they are
+_FEWEST_RUNS, _MOST_RUNS = 2_000, 2**19  # for each step, however slow or quick they are
 _STAGES, _SLOW_STAGES = (2**6, 2**10, 2**15), (2**4, 2**8)  # units: many actions on few, then the best on more
 _CONFIRMING_DRAWS = 2**17  # a probability of 0.9 is then known to 0.001
 _ATTEMPTS = 5
@@ -114,7 +115,7 @@ def find_recourse(
     happened(question, stages[0])
     some = posterior.draw(np.zeros(sizes[1], dtype=int), rng, sizes[1]) if len(stages[-1]) > 1 else stages[0]
     levers = read_levers(session, actions, prices, some.factual, request)
-    runs = max(affordable_runs(structure, sites, _VISITS), _FEWEST_RUNS)
+    runs = int(np.clip(affordable_runs(structure, sites, _VISITS), _FEWEST_RUNS, _MOST_RUNS))
     searches = [ActionSearch(levers, question.target, units, prob, runs, rng) for units in stages]
 
     with progress(len(searches), "recourse", request.progress_bar) as bar:
@@ -126,7 +127,7 @@ def find_recourse(
     error = 0.0 if is_listed else math.sqrt(prob * (1 - prob) / _CONFIRMING_DRAWS)
     for _ in range(_ATTEMPTS):
         if not search.reaches(tried.chance[0]):
-            notes = (*question.assumptions, *posterior.problem.assumptions())
+            notes = assumptions(session, question, posterior)
             best, mcse = float(tried.chance[0]), 0.0 if is_listed else _doubt(search, tried.chance[0])
             return Recourse(question.text, None, math.inf, best, mcse, _table(session, [], np.zeros(0)), notes)
         table = _table(session, levers, tried.actions[0])

@@ -75,6 +75,12 @@ def usual_values(session: Session, names: Collection[str], request: Request) -> 
     return prior.draw(np.zeros(count, dtype=int), np.random.default_rng(request.seed), count).factual
 
 
+def assumptions(session: Session, question: Question, posterior: Abduction) -> tuple[str, ...]:
+    """Those that a query would list."""
+    caveats = session.model.caveats(question) if hasattr(session.model, "caveats") else []
+    return (*question.assumptions, *posterior.problem.assumptions(), *caveats)
+
+
 def count_states(session: Session, name: str) -> int:
     """How many values, 0, 1, 2 and so on, a site lists or has names for."""
     return session.structure.sites[name].categories or len(session.states.get(name, ()))
