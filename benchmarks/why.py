@@ -174,7 +174,7 @@ def cheapest(slopes, prices, needed):
     return best
 
 
-def recourse(models=6):
+def recourse(models=5):
     """Ten variables can be set. The target's noise is known, or the goal must hold nine times in ten."""
     for label, seen, margin in (("known noise", 11, 0), ("unknown noise", 10, stats.norm.ppf(0.9))):
         ratios, times = [], []

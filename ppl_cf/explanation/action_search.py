@@ -22,7 +22,6 @@ from ppl_cf.model.program import Arrays
 
 _ROUNDS, _CHILDREN_PER_LEVER, _FEWEST_CHILDREN = 40, 40, 8
 _PATIENCE = 8  # rounds without a gain, for every four levers, after which the search stops
-_MOST_PARENTS = 4_000  # the best actions, among which parents are looked for
 _GRID = 33  # points at which each range is first tried alone
 _MOST_CORNERS = 2**10
 _CLUTTER = 1e-3  # each lever that is set counts as this share of the cost, so that idle ones are dropped
@@ -100,16 +99,15 @@ class ActionSearch:
         return self.judge(np.concatenate([np.full((1, width), np.nan), *alone, corners, scattered]))
 
     def improve(self, tried: Tried) -> Tried:
-        """Breed from the best action, and from the best that leans most on each lever."""
+        """Breed from the best action, and from the best that does without each lever, which may open another way."""
         affordable, idle = self.runs // len(self.units), 0
         count = int(np.clip(affordable // _ROUNDS, _FEWEST_CHILDREN, _CHILDREN_PER_LEVER * len(self.levers)))
         rounds = min(affordable // count, _ROUNDS)
         for _ in range(0 if self.is_exhaustive or rounds < _PATIENCE else rounds):
-            front = tried.take(slice(_MOST_PARENTS))
-            elite = front.first_of_each(self.costs(front.actions).argmax(axis=1))
-            picks = self.rng.integers(len(elite.cost), size=count) * (self.rng.random(count) < 1 / 3)
+            elite = tried.take(np.union1d(0, np.isnan(tried.actions).argmax(axis=0)))
+            picks = self.rng.integers(len(elite.cost), size=count) * (self.rng.random(count) < 2 / 3)
             tried = self.merged(tried, self.judge(self._children(elite.take(picks))))
-            is_stuck = self.reaches(front.chance[0]) and tried.cost[0] >= front.cost[0] * (1 - _CLUTTER / 2)
+            is_stuck = self.reaches(elite.chance[0]) and tried.cost[0] >= elite.cost[0] * (1 - _CLUTTER / 2)
             if (idle := idle + 1 if is_stuck else 0) >= _PATIENCE * (1 + len(self.levers) // 4):
                 break
         return tried
@@ -186,7 +184,9 @@ class ActionSearch:
         factor = 1 - saving / np.maximum((costs * pays).sum(axis=1), 1e-100)
         actions = self._scaled(actions, pays & np.isfinite(budget)[:, None], factor.clip(0))
         actions[(actions == self._origin) & (parents.actions != self._origin) & ~is_changed] = np.nan
-        return actions
+        costs = self.costs(actions)
+        is_slight = self._is_range & (costs > 0) & (costs < _CLUTTER * parents.cost[:, None])
+        return self._scaled(actions, is_slight, np.zeros(count))  # such a lever is simply held where it is
 
     def _mutated(self, lever: Lever, values: np.ndarray, reach: np.ndarray, budget: np.ndarray) -> np.ndarray:
         """Mostly a step of about `reach` times the budget; sometimes a jump, which a long reach makes likelier."""
@@ -197,7 +197,8 @@ class ActionSearch:
         span = np.nan_to_num(span, nan=lever.high - lever.low)
         step = np.maximum(reach * span, lever.is_whole / 2) * rng.standard_normal(count)
         stepped = np.where(np.isnan(values), lever.origin, values) + step
-        stepped = np.where(np.isnan(values) & (rng.random(count) > np.sqrt(reach)), np.nan, stepped)
+        unmoved = rng.choice([np.nan, lever.origin], count)  # holding a site is free, and may block a harmful path
+        stepped = np.where(np.isnan(values) & (rng.random(count) > np.sqrt(reach)), unmoved, stepped)
         jumped = rng.choice([np.nan, np.nan, lever.origin, lever.low, lever.high], count)
         return lever.allowed(np.where(rng.random(count) < np.sqrt(reach) / 2, jumped, stepped))
 

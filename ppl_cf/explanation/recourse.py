@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _VISITS = 2**23  # for each step of the search: see `affordable_runs`
 _FEWEST_RUNS, _MOST_RUNS = 2_000, 2**19  # for each step, however slow or quick they are
-_STAGES, _SLOW_STAGES = (2**6, 2**10, 2**15), (2**4, 2**8)  # units: many actions on few, then the best on more
+_STAGES, _SLOW_STAGES = (2**5, 2**10, 2**15), (2**4, 2**8)  # units: many actions on few, then the best on more
 _CONFIRMING_DRAWS = 2**17  # a probability of 0.9 is then known to 0.001
 _ATTEMPTS = 5
 _MOST_CONTENDERS = 64
