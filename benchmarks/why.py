@@ -106,7 +106,7 @@ def shares():
             )
 
 
-def faults(graphs=4, trials=15):
+def faults(graphs=2, trials=12):
     """One of 50 mechanisms is shifted by 5 standard deviations of its noise, in one row."""
     hits = {"written": [], "learned from 1,000 rows": []}
     for seed in range(graphs):
@@ -118,8 +118,8 @@ def faults(graphs=4, trials=15):
             row = simulate(slopes, rng.normal(size=(1, 50)) + 5 * (np.arange(50) == root), curve).iloc[0]
             for found, scm in zip(hits.values(), models, strict=True):
                 found.append(scm.attribute("x49", given=row, num_samples=32, seed=0).ranking[0] == f"x{root}")
-    for label, found in hits.items():
-        print(f"{label}: first in {sum(found)} of {len(found)}")
+        for label, found in hits.items():
+            print(f"{label}, {seed + 1} graphs: first in {sum(found)} of {len(found)}", flush=True)
 
 
 def petshop(folder):
