@@ -13,6 +13,7 @@ from ppl_cf.effects.features.representation import WAVES, Curve, Kernel, Represe
 from ppl_cf.effects.fitted.noise import relative_noise
 from ppl_cf.effects.fitted.outcome import Outcome
 from ppl_cf.effects.fitting import handover, story
+from ppl_cf.effects.fitting.shape import WILD
 from ppl_cf.effects.fitting.simple import fit_log_size
 from ppl_cf.effects.fitting.variational import CENTRES, Learner
 from ppl_cf.effects.searching.averaging import DRAWS_PER_STATE, STATES, WIDENING, Stretch, average, weight_draws
@@ -83,6 +84,8 @@ def fit_by_svi(chain: Chain, rows: Rows, outcome: Outcome, balance: float, bar: 
     """Fit the Pyro model, and draw from its guide. The chain never takes a step: it only holds the rows."""
     starts = handover.first_directions(chain), handover.first_relevance(chain)
     learner = Learner(chain, outcome, *starts, balance, lines=True)
+    if outcome.linear:
+        chain.fit = chain.rows.y.clip(-WILD, WILD)  # a cap about a flat first fit would cut off every steep curve
     learner.learn(chain, _FIRST_RATES, bar)
     chain.fit, chain.state.noise = learner.fit, learner.noise
     spread = _fit_spread(chain, outcome)
