@@ -10,7 +10,7 @@ from ppl_cf.effects.fitted.overlap import Overlap
 
 _CELLS = 128
 # Rows are near each other within these shares of the dose's unexplained spread: in dose, and in expected dose.
-_BANDWIDTHS = np.array([0.4, 0.6])
+_BANDWIDTHS = np.array([0.3, 0.4])
 _LIKE_A_PROPENSITY = 0.25  # the spread that the priors expect of an unshrunk input
 
 
