@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ppl_cf.data.rows import number_rows
+from ppl_cf.effects.doses.overlap import DoseOverlap
 from ppl_cf.effects.features.representation import chunks
 from ppl_cf.effects.fitted.population import Population
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.tables.covariates import Categorical
+from ppl_cf.effects.tables.doses import Doses
 from ppl_cf.effects.tables.table import Schema
 from ppl_cf.language.states import SpeltStates
 from ppl_cf.learning.model import DRAW
@@ -40,8 +42,8 @@ class FittedStory:
         draw = pyro.sample(DRAW, dist.Categorical(torch.ones(self.draw_count)))
         kind = pyro.sample(KIND, dist.Categorical(torch.tensor(self.population.shares)))
         covariates = [pyro.sample(name, self._covariate(name, kind)) for name in self.schema.covariates.spans()]
-        arm = pyro.sample(self.schema.treatment, dist.Categorical(_rowwise(self._propensities, *covariates)))
-        parameters = _rowwise(self._parameters, draw, arm, *covariates)
+        treatment = pyro.sample(self.schema.treatment, self._treatment(covariates))
+        parameters = _rowwise(self._parameters, draw, treatment, *covariates)
         pyro.sample(self.schema.outcome, self._family().distribution(parameters.unbind(-1)))
 
     @property
@@ -52,6 +54,12 @@ class FittedStory:
         if name in self.population.chances:
             return dist.Categorical(torch.tensor(self.population.chances[name])[kind])
         return dist.Normal(*torch.tensor(self.population.moments[name])[kind].unbind(-1))
+
+    def _treatment(self, covariates: list[Tensor]) -> Any:
+        if isinstance(self.schema.arms, Doses):
+            mean, sd = _rowwise(self._usual_doses, *covariates).unbind(-1)
+            return dist.Normal(mean, sd)
+        return dist.Categorical(_rowwise(self._propensities, *covariates))
 
     def _family(self) -> Family:
         """In the outcome's own units."""
@@ -75,15 +83,26 @@ class FittedStory:
     def _propensities(self, values: np.ndarray) -> np.ndarray:
         return self.posterior.propensities(self._encode(values)[0]).T
 
+    def _usual_doses(self, values: np.ndarray) -> np.ndarray:
+        """The mean and the standard deviation of each row's dose."""
+        doses, overlap = self.schema.arms, self.posterior.overlap
+        assert isinstance(doses, Doses) and isinstance(overlap, DoseOverlap)
+        means = doses.scale.decode(overlap.log_odds(self._encode(values)[0]))
+        return np.column_stack([means, np.full(len(means), overlap.spread * doses.scale.spread)])
+
     def _parameters(self, values: np.ndarray) -> np.ndarray:
-        """For rows of a draw, an arm and covariates. A unit comes once for each draw, and is computed once for all."""
+        """For rows of a draw, a treatment and covariates. A unit comes once for each draw, and is computed once."""
         draw, unit = values[:, 0].astype(int), number_rows(values[:, 1:].T, len(values))
         distinct = values[np.unique(unit, return_index=True)[1], 1:]
         family = self.posterior.outcome.family
         parameters = np.empty((len(values), len(family.predictors + family.shapes)))
         for part in chunks(0, len(distinct)):
             x, novelty = self._encode(distinct[part, 1:])
-            by_draw = self.posterior.distribution(x, novelty, distinct[part, 0].astype(int), _STRIDE)[1]
+            arm = distinct[part, 0]
+            if isinstance(doses := self.schema.arms, Doses):
+                dose = doses.standardised(pd.Series(np.nan_to_num(arm)), self.schema.treatment)
+                x, arm = np.vstack([x, dose, dose]), np.zeros(len(arm))
+            by_draw = self.posterior.distribution(x, novelty, arm.astype(int), _STRIDE)[1]
             rows = np.flatnonzero((unit >= part.start) & (unit < part.stop))
             parameters[rows] = np.stack(by_draw, axis=-1)[unit[rows] - part.start, draw[rows]]
         return parameters
@@ -92,7 +111,8 @@ class FittedStory:
 def to_scm(schema: Schema, posterior: Posterior, population: Population) -> SCM:
     story, outcome = FittedStory(schema, posterior, population), posterior.outcome
     labels = {column.name: column.spellings for column in schema.covariates.columns if isinstance(column, Categorical)}
-    labels[schema.treatment] = schema.arms.labels
+    if not isinstance(schema.arms, Doses):
+        labels[schema.treatment] = schema.arms.labels
     if outcome.binary and outcome.limits != (0, 1):
         labels[schema.outcome] = [repr(value) for value in outcome.limits]
     return SCM(

@@ -60,8 +60,9 @@ def counterfactuals(
     """The mean and the limits of each unit's outcome in arm `other`, as (3, rows)."""
     outcome, limits = posterior.outcome, np.empty((3, len(other)))
     y = outcome.observed((units.y - outcome.origin) / outcome.unit)
-    for rows in chunks(0, len(y)):
-        mechanism = partial(posterior.distribution, units.x[:, rows], novelty[rows])
+    order = np.lexsort((other, units.arm))
+    for rows in (order[part] for part in chunks(0, len(y))):
+        mechanism = partial(_distribution, posterior, units.x[:, rows], novelty[rows])
         draws = outcome.origin + outcome.family_unit * counterfactual_draws(
             mechanism, units.arm[rows], y[rows], other[rows]
         )
@@ -74,3 +75,11 @@ def counterfactuals(
         else:
             limits[:, rows] = interval(draws, prob, outcome.limits)
     return limits
+
+
+def _distribution(
+    posterior: Posterior, x: np.ndarray, novelty: np.ndarray, arm: np.ndarray
+) -> tuple[Family, list[Tensor]]:
+    """Rows of one arm share their skew and tails. One copy of those spares a quadrature for each row."""
+    family, (mean, *rest) = posterior.distribution(x, novelty, arm)
+    return family, [mean, *(each[:1] if (each == each[:1]).all() else each for each in rest)]

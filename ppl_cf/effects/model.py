@@ -420,7 +420,6 @@ class EffectModel(DecisionMethods):
         >>> round(scm.query("relief(drug=1)", given={"age": 50, "drug": 0, "relief": 0}).mean, 1)
         5.0
         """
-        refuse_doses(self._schema().arms, "to_scm", "Use expected or counterfactual.")
         return as_scm.to_scm(self._schema(), self.posterior_, self._digested().population)
 
     def plot(

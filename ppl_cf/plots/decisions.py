@@ -55,7 +55,7 @@ def plot_sensitivity(
     """`bound` is on a grid of outcome `shares` by treatment `shares`, and each benchmark is such a pair."""
     ax = axes(ax, (6.0, 4.6))
     contours = ax.contour(*shares[::-1], bound, 8, colors=GREY, linewidths=0.8, linestyles="solid")
-    ax.clabel(contours, contours.levels[contours.levels != 0], fmt="%g", fontsize="small")
+    ax.clabel(contours, [level for level in contours.levels if level], fmt="%g", fontsize="small")
     ax.contour(*shares[::-1], bound, [0], colors=VERMILION, linewidths=2)
     ax.plot(robustness, robustness, "o", color=VERMILION, label=f"robustness value, {robustness:.1%}")
     for name, (of_outcome, of_treatment) in benchmarks.items():

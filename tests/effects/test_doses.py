@@ -55,6 +55,13 @@ def test_counterfactual_keeps_the_noise(ward):
     assert np.allclose(ward.model.counterfactual(frame, treated="mg"), frame[["relief"]])
 
 
+def test_as_an_scm(ward):
+    scm, patient = ward.model.to_scm(), ward.frame[:1]
+    answer = scm.query("relief(mg=mg - 1)", given=patient.iloc[0].to_dict(), seed=0)
+    assert answer.mean == pytest.approx(ward.model.counterfactual(patient, treated=patient.mg - 1)["mean"][0], abs=0.02)
+    assert scm.query("mg", given={"age": 50, "severity": 1}, seed=0).mean == pytest.approx(10, abs=0.5)
+
+
 def test_summary_plots_and_saving(ward, tmp_path):
     model = ward.model
     summary = model.summary(treated=9, control=7)

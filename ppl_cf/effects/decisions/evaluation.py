@@ -78,6 +78,16 @@ class Evaluation(Report):
         ]
 
 
+def arms_to_check(arms: Arms, merits: np.ndarray, treated: object, control: object) -> tuple[np.ndarray, int, str]:
+    """Each row's treated arm, the control, and words for them. Of several treatments, the default has most merit."""
+    if treated is not None or len(arms) == 2:
+        contrast = arms.contrast(treated, control)
+        return np.full(merits.shape[1], contrast[0]), contrast[1], arms.describe(contrast)
+    untreated = arms.control(control)
+    others = np.delete(np.arange(len(arms)), untreated)
+    return others[merits[others].argmax(0)], untreated, f"each row's best arm vs {arms.labels[untreated]}"
+
+
 def check_held_out(units: Units, arms: Arms, needed: np.ndarray) -> None:
     """Refuse rows too few to measure the `needed` arms by."""
     if len(units.y) < _LEAST_ROWS:

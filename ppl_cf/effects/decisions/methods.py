@@ -9,7 +9,7 @@ import pandas as pd
 
 from ppl_cf.effects.comparison import Comparison
 from ppl_cf.effects.decisions.assignment import best_arms, read_costs
-from ppl_cf.effects.decisions.evaluation import Evaluation, check_held_out, evaluate
+from ppl_cf.effects.decisions.evaluation import Evaluation, arms_to_check, check_held_out, evaluate
 from ppl_cf.effects.decisions.groups import GroupEffects, group_effects, group_rows
 from ppl_cf.effects.decisions.ratios import is_ratio
 from ppl_cf.effects.decisions.sensitivity import Moments, Sensitivity
@@ -172,14 +172,7 @@ class DecisionMethods(Estimator):
         refuse_doses(arms := schema.arms, "evaluate")
         units, novelty = self._held_out(held_out, treatment, outcome, Design(weights, cluster, propensity))
         scores, rows = Scores.of(self.posterior_, units, novelty), np.arange(len(units.y))
-        if treated is None and len(arms) > 2:
-            untreated = arms.control(control)
-            others = np.delete(np.arange(len(arms)), untreated)
-            arm = others[(sign * scores.means[others]).argmax(0)]
-            text = f"each row's best arm vs {arms.labels[untreated]}"
-        else:
-            first, untreated = arms.contrast(treated, control)
-            arm, text = np.full(len(rows), first), arms.describe((first, untreated))
+        arm, untreated, text = arms_to_check(arms, sign * scores.means, treated, control)
         check_held_out(units, arms, np.append(arm, untreated))
         predicted, measured = scores.means - scores.means[untreated], scores.values - scores.values[untreated]
         title = f"Effect of {schema.treatment} ({text}) on {schema.outcome}, in {len(rows):,} held-out rows"

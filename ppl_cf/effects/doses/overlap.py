@@ -30,7 +30,7 @@ class DoseOverlap(Overlap):
         usual = expected.values(x)[0]
         overlap = cls([expected], np.zeros(0), np.array([dose.min() - 1.0, dose.max() + 1.0]), np.std(dose - usual))
         places = overlap._places(dose, usual)
-        counts = np.histogram2d(*places, bins=[np.arange(_CELLS + 1) - 0.5] * 2)[0]
+        counts = np.histogramdd(places.T, _CELLS, [(-0.5, _CELLS - 0.5)] * 2)[0]
         widths = np.maximum(_BANDWIDTHS * np.std(places[0] - places[1]), 1)
         overlap.counts = 2 * np.pi * widths.prod() * gaussian_filter(counts, widths, mode="constant")
         return overlap

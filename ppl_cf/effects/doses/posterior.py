@@ -5,15 +5,16 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.special import logsumexp
 
 from ppl_cf.effects.doses.overlap import DoseOverlap
 from ppl_cf.effects.doses.shapes import Shapes
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.regression.families import Family
 
-_WANDER_LENGTH = 0.7  # in standard deviations of the dose: how soon an unseen stretch of curve may turn
 _DRIFT = 1.5  # how fast ignorance grows beyond the doses seen, for each standard deviation
 _MOST_DRIFT_UNDER_LINK = 1.5  # by then a mean may be ten times off, and a chance anything
+_FREQUENCIES = (0.07, 3.0)  # the slowest and the fastest turn of an unseen curve, for a standard deviation of dose
 _STEP = 0.1  # for the slope along a shape
 
 
@@ -67,20 +68,20 @@ class DosePosterior(Posterior):
         drift = _DRIFT * np.abs(dose - inputs[len(x)])
         unknown = np.maximum(self.overlap.emptiness_at(x, dose), np.tanh(drift))
         unknown += drift if outcome.linear else np.minimum(drift, _MOST_DRIFT_UNDER_LINK)
-        errors = (unknown * waves(dose, len(self.wander))).T @ self.wander[:, ::stride]
+        errors = (unknown * _waves(dose, len(self.wander))).T @ self.wander[:, ::stride]
         for place, error in enumerate(shapes.errors, start=len(x) + 1):
             step = _STEP * (np.arange(len(inputs)) == place)[:, None]
             above, below = (self._one_arm.predictors(inputs + side * step)[0] for side in (1, -1))
             if outcome.positive:
                 above, below = np.log(outcome.mean(above)), np.log(outcome.mean(below))
             errors += (above - below)[:, None] / (2 * _STEP) * shapes.at(dose, error[:, ::stride])
-        if outcome.positive:  # they leave the mean as it is
-            errors = errors.clip(-20, 20)
-            errors -= np.log(np.exp(errors).mean(1, keepdims=True))
-        return errors
+        # They leave the mean as it is.
+        if outcome.positive:
+            return errors - logsumexp(errors, axis=1, b=1 / errors.shape[1], keepdims=True)
+        return errors - errors.mean(1, keepdims=True)
 
 
-def waves(dose: np.ndarray, count: int) -> np.ndarray:
+def _waves(dose: np.ndarray, count: int) -> np.ndarray:
     """As (count, rows). With standard normal weights, they add up to a smooth random curve of variance 1."""
-    angles = np.geomspace(0.05, 2, count // 2)[:, None] * dose / _WANDER_LENGTH
+    angles = np.geomspace(*_FREQUENCIES, count // 2)[:, None] * dose
     return np.vstack([np.cos(angles), np.sin(angles)]) / np.sqrt(count // 2)

@@ -1,7 +1,7 @@
 """From what the user passes to checked arrays: covariates, arms and outcomes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class Units:
     dose: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Units":
-        return Units(**{name: None if part is None else part[..., rows] for name, part in vars(self).items()})
+        return replace(self, **{name: part[..., rows] for name, part in vars(self).items() if part is not None})
 
     def weights(self) -> np.ndarray:
         return np.ones(len(self.y)) if self.weight is None else self.weight
