@@ -59,7 +59,8 @@ def test_as_an_scm(ward):
     scm, patient = ward.model.to_scm(), ward.frame[:1]
     answer = scm.query("relief(mg=mg - 1)", given=patient.iloc[0].to_dict(), seed=0)
     assert answer.mean == pytest.approx(ward.model.counterfactual(patient, treated=patient.mg - 1)["mean"][0], abs=0.02)
-    assert scm.query("mg", given={"age": 50, "severity": 1}, seed=0).mean == pytest.approx(10, abs=0.5)
+    doses = scm.sample(500, do={"severity": 1}, seed=0)["mg"]
+    assert doses.mean() == pytest.approx(10, abs=0.6) and doses.std() == pytest.approx(8 / 12**0.5, abs=0.4)
 
 
 def test_summary_plots_and_saving(ward, tmp_path):
