@@ -20,13 +20,17 @@ class Comparison(NamedTuple):
     text: str
 
     @classmethod
-    def of(cls, arms: Arms, rows: Profiles, frame: pd.DataFrame, treated: object, control: object) -> "Comparison":
-        """Doses that differ by row are looked up in, or matched to, the rows' `frame`."""
-        if isinstance(arms, Doses):
-            doses, text = arms.read_pair(frame, treated, control)
-            return cls(np.vstack([rows.x, *doses]), rows.novelty, rows.weight, np.eye(2), text)
+    def of_arms(cls, arms: Arms, rows: Profiles, treated: object, control: object) -> "Comparison":
         contrast = arms.contrast(treated, control)
         return cls(*rows, np.eye(len(arms))[list(contrast)], arms.describe(contrast))
+
+    @classmethod
+    def of_doses(
+        cls, doses: Doses, rows: Profiles, frame: pd.DataFrame, treated: object, control: object
+    ) -> "Comparison":
+        """Doses that differ by row are looked up in, or matched to, the rows' `frame`."""
+        pair, text = doses.read_pair(frame, treated, control)
+        return cls(np.vstack([rows.x, *pair]), rows.novelty, rows.weight, np.eye(2), text)
 
     @property
     def contrast(self) -> np.ndarray:

@@ -16,7 +16,7 @@ from ppl_cf.effects.decisions.sensitivity import Moments, Sensitivity
 from ppl_cf.effects.estimator import Estimator
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.scores import Scores, mean_score
-from ppl_cf.effects.tables.doses import refuse_doses
+from ppl_cf.effects.tables.doses import Doses, refuse_doses
 from ppl_cf.effects.tables.fingerprint import Fingerprint
 from ppl_cf.effects.tables.roles import Design, find_column, values_by_row
 from ppl_cf.effects.tables.table import Schema, Units
@@ -238,7 +238,9 @@ class DecisionMethods(Estimator):
 
     def _compared(self, data: Any, treated: Any, control: Any, nonempty: bool = False) -> Comparison:
         rows = self._covariates(data, nonempty)
-        return Comparison.of(self.schema_.arms, rows, self._frame(data, len(rows.weight)), treated, control)
+        if isinstance(arms := self.schema_.arms, Doses):
+            return Comparison.of_doses(arms, rows, self._frame(data, len(rows.weight)), treated, control)
+        return Comparison.of_arms(arms, rows, treated, control)
 
     def _held_out(self, data: Any, treatment: Any, outcome: Any, given: Design) -> tuple[Units, np.ndarray]:
         """Rows that are new to the fit, with the design of its own unless another is `given`."""
