@@ -158,9 +158,9 @@ def causes(leaves=2048):
             values[at] = pyro.deterministic(f"n{at}", torch.maximum(values[2 * at], values[2 * at + 1]))
 
     given = {f"n{at}": int(at == leaves) for at in range(leaves, 2 * leaves)}
-    for label, candidates in (("a leaf", [f"n{leaves}"]), ("an inner node", ["n64"]), ("every node", None)):
+    for label, candidates in (("a leaf", [f"n{leaves}"]), ("an inner node", ["n64"])):
         scm, reading = timed(cf.SCM, tree)
-        result, seconds = timed(scm.causes, "n1 == 1", given=given, candidates=candidates, max_size=1)
+        result, seconds = timed(scm.causes, "n1 == 1", given=given, candidates=candidates)
         print(f"{label}: {len(result.table)} causes in {seconds:.2f} s, after {reading:.2f} s of reading")
 
 

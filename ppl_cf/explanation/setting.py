@@ -63,7 +63,7 @@ def abduct(
     keep = max(units // structure.draw_count, _FEWEST_KEPT)
     if draws is None and structure.batched and question.rows == 1 and structure.draw_count >= _MANY_DRAWS:
         draws = FEWEST_DRAWS
-    wanted = [*(variable.name for variable in variables(question.target)), *open_sites]
+    wanted = [variable.name for variable in variables(question.target)]
     return session.abduct(question, replace(request, num_samples=draws, keep=keep), wanted, open_sites)
 
 

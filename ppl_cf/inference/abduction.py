@@ -149,7 +149,7 @@ def abduct_once(
     A sampler's diagnostics watch the question's target, and it keeps `request.keep` particles for each group.
     """
     world: World = tuple((name, Supplied()) for name in sorted(open_sites))
-    outputs = Operation("+", tuple(Variable(name, where) for name in wanted for where in (FACTUAL, world)))
+    outputs = Operation("+", (*map(Variable, (*wanted, *open_sites)), *(Variable(name, world) for name in wanted)))
     check_meaning(structure, replace(question, target=outputs))
     distinct, row_of = distinct_rows(question)
     problem = pose(structure, replace(distinct, target=outputs), request.noise)
