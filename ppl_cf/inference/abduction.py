@@ -176,17 +176,17 @@ def abduct_once(
         return Abduction(problem, world, row_of, np.arange(rows * draws), weights, {}, np.full(rows, np.inf))
 
     found, _ = estimate(structure, question, replace(request, also=also, needs_also=True))
-    ess: np.ndarray = np.fmin(found.per_group.get("ess", np.inf), np.full(rows * draws, np.inf))
+    ess = np.fmin(found.per_group.get("ess", np.inf), np.full(rows * draws, np.inf))
     is_split = found.weights[0, 0].size > 1  # the parts of a plate have weights of their own
     if is_split:
         found = found.resampled(request.keep or 1, np.random.default_rng([request.seed, 1]))
     if is_split or found.method not in EXACT:
         ess = np.minimum(ess, request.keep or found.weights.shape[1])
-    weights = found.weights.reshape(found.weights.shape[:2])
-    group, outcome = np.nonzero(weights)
+    chances = found.weights.reshape(found.weights.shape[:2])
+    group, outcome = np.nonzero(chances)
     values = {variable.name: found.joint[show(variable)][group, outcome] for variable in also}
     by_row = ess.reshape(rows, draws).sum(axis=1)
-    return Abduction(problem, world, row_of, group, weights[group, outcome] / draws, values, by_row)
+    return Abduction(problem, world, row_of, group, chances[group, outcome] / draws, values, by_row)
 
 
 def _informed_sites(problem: Problem) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import networkx as nx
 import numpy as np
 import pandas as pd
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import CenteredNorm, LinearSegmentedColormap
@@ -46,7 +45,8 @@ def plot_shares_on_graph(parents: Mapping[str, Sequence[str]], shares: pd.Series
     colours = LinearSegmentedColormap.from_list("shares", [SKY, "white", VERMILION])
     scale = ScalarMappable(CenteredNorm(halfrange=max(shares.abs().to_numpy().max(initial=0), 1e-300)), colours)
     for name, label in zip(graph, ax.texts[-len(graph) :], strict=True):
-        setp(label.get_bbox_patch(), facecolor=scale.to_rgba(shares.get(name, 0.0)))
+        if box := label.get_bbox_patch():
+            box.set(facecolor=scale.to_rgba(shares.get(name, 0.0)))
     ax.figure.colorbar(scale, ax=ax, label="share", shrink=0.7)
     ax.set_title(plain(title))
     return ax
