@@ -50,7 +50,7 @@ def looks_rounded(values: np.ndarray | float) -> np.ndarray:
     """Whether a number is a float32 that needs most of its digits, as 0.1 does once it has been one."""
     with np.errstate(all="ignore"):
         return (
-            (np.float32(values) == np.float64(values))
+            (np.asarray(values, dtype=np.float32) == np.asarray(values, dtype=float))
             & (np.frexp(values)[0] * 2**16 % 1 != 0)
             & (np.mod(values, 1) != 0)
         )
