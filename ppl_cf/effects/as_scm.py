@@ -53,7 +53,8 @@ class FittedStory:
     def _covariate(self, name: str, kind: Tensor) -> Any:
         if name in self.population.chances:
             return dist.Categorical(torch.tensor(self.population.chances[name])[kind])
-        return dist.Normal(*torch.tensor(self.population.moments[name])[kind].unbind(-1))
+        mean, sd = torch.tensor(self.population.moments[name])[kind].unbind(-1)
+        return dist.Normal(mean, sd)
 
     def _treatment(self, covariates: list[Tensor]) -> Any:
         if isinstance(self.schema.arms, Doses):
