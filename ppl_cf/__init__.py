@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ppl_cf.scm import SCM
     from ppl_cf.study.study import Study
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SCM",
