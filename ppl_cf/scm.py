@@ -11,13 +11,8 @@ from typing import TYPE_CHECKING, Any, overload
 import pandas as pd
 import torch
 
-from ppl_cf.bounds.extremes import check_request
-from ppl_cf.bounds.models import model_extremes
 from ppl_cf.deadline import within
 from ppl_cf.errors import ModelError, QueryError, suggestion
-from ppl_cf.explanation.attribution import Attribution, attribute
-from ppl_cf.explanation.causes import Candidates, Causes, find_causes
-from ppl_cf.explanation.recourse import Recourse, find_recourse
 from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.inference.methods import NAMES
 from ppl_cf.inference.task import Request
@@ -31,7 +26,6 @@ from ppl_cf.model.program import Program
 from ppl_cf.results import description
 from ppl_cf.results.answer import Answer
 from ppl_cf.results.answering import answer_all
-from ppl_cf.results.bounds import Bounds, bounds_of
 from ppl_cf.results.comparison import Comparison, compare
 from ppl_cf.results.explanation import Explanation, explain
 from ppl_cf.results.plan import QueryPlan, plan
@@ -43,8 +37,12 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
 
+    from ppl_cf.explanation.attribution import Attribution
+    from ppl_cf.explanation.causes import Candidates, Causes
+    from ppl_cf.explanation.recourse import Recourse
     from ppl_cf.learning.check import Check
     from ppl_cf.learning.model import LearnedModel
+    from ppl_cf.results.bounds import Bounds
 
 MAX_SAMPLES = 10**8
 
@@ -360,6 +358,10 @@ class SCM(Report):
         Bounds on Y(X=0) given X == 1 and Y == 1
           between 0 and 0.333333 (sharp, by linear programme)
         """
+        from ppl_cf.bounds.extremes import check_request
+        from ppl_cf.bounds.models import model_extremes
+        from ppl_cf.results.bounds import bounds_of
+
         if isinstance(target, list | tuple):
             return [self.bounds(each, do=do, given=given, time_limit=time_limit) for each in target]
         session, question = self._ask(target, do, given)
@@ -408,6 +410,8 @@ class SCM(Report):
         >>> cf.SCM(feeder).attribute("L", given={"T": 1, "W": 0}).shares.to_dict()
         {'T': 0.375, 'W': -0.125}
         """
+        from ppl_cf.explanation.attribution import attribute
+
         session = self._session()
         question, request = (
             session.question(target, None, given),
@@ -446,6 +450,8 @@ class SCM(Report):
         0  (ST,)          1.0             0.5  (BH,)
         1  (SH,)          1.0             0.5  (BH,)
         """
+        from ppl_cf.explanation.causes import find_causes
+
         session, max_size = self._session(), _count("max_size", max_size, least=1)
         question, request = (
             session.question(event, None, given),
@@ -482,6 +488,8 @@ class SCM(Report):
         >>> cf.SCM(feeder).recourse("L == 0", given={"T": 1, "W": 0}, actions={"D": [0], "O": [0], "B": [0]}).do
         {'D': 0}
         """
+        from ppl_cf.explanation.recourse import find_recourse
+
         session = self._session()
         request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
         question_under = partial(session.question, goal, given=given)

@@ -1,6 +1,8 @@
 """Imports run one way, and the wheel holds every package."""
 
 import ast
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -28,3 +30,12 @@ def test_every_package_is_listed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "ppl_cf").rglob("*.py")}
     assert set(listed) == found | {"ppl_cf.models"}
+
+
+def test_a_query_loads_no_heavy_package_that_it_does_not_need():
+    script = (
+        "import sys, ppl_cf; from ppl_cf.models.homework import homework;"
+        "ppl_cf.SCM(homework).query('Y(H=2)', given={'Y': 1.5}, seed=0);"
+        "print(*sorted({'matplotlib', 'narwhals', 'networkx', 'scipy'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"

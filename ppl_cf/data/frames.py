@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
@@ -46,10 +45,12 @@ def as_frame(
 def as_series(values: Any) -> Any:
     """Another library's column as a pandas Series, and a tensor as an array. Anything else is left as it is."""
     values = _computed(values)
-    if isinstance(values, pd.Series):
+    if isinstance(values, pd.Series | np.ndarray | list | tuple):
         return values
     if hasattr(values, "detach"):
         return values.numpy(force=True)
+    import narwhals.stable.v2 as nw  # slow to load, and only other libraries' data need it
+
     column = nw.from_native(values, series_only=True, pass_through=True)
     return column.to_pandas() if isinstance(column, nw.Series) else values
 
@@ -91,6 +92,8 @@ def _to_pandas(data: Any, title: str) -> pd.DataFrame:
             raise DataError(f"Cannot make a table of {title}: {error}. Give columns of equal length.") from None
     if isinstance(data, np.ndarray) and data.dtype.names:
         return pd.DataFrame(data)
+    import narwhals.stable.v2 as nw
+
     table = nw.from_native(data, pass_through=True)
     try:
         if isinstance(table, nw.LazyFrame):

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.inference.engine import estimate
@@ -18,7 +17,7 @@ from ppl_cf.inference.rows import distinct_rows
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.inference.task import Request
-from ppl_cf.inference.units import Units
+from ppl_cf.inference.units import Units, normal_quantile
 from ppl_cf.language.question import Question, show
 from ppl_cf.language.terms import Operation, Supplied, Variable, World
 from ppl_cf.model.program import Arrays
@@ -74,7 +73,9 @@ class Abduction:
             if len(kept) > most:
                 return None
             starts, stops = ((ends - low)[kept, piece] / (high - low)[kept, 0] for ends in (starts, stops))
-            noise = {other: array[kept] for other, array in noise.items()} | {name: ndtri((starts + stops) / 2)}
+            noise = {other: array[kept] for other, array in noise.items()} | {
+                name: normal_quantile((starts + stops) / 2)
+            }
             picks, weights = picks[kept], weights[kept] * (stops - starts)
         return replace(self._units(picks, noise, weights), steady=tuple(steady))
 
@@ -228,7 +229,7 @@ def probability_rows(structure: Structure, name: str) -> np.ndarray | None:
 
 def fresh_noise(problem: Problem, names: Collection[str], count: int, rng: np.random.Generator, block: int) -> Arrays:
     """Standard normal noise for some sites, by unit."""
-    return {name: ndtri(latin_hypercube(rng, (count, *problem.noise_shape(name)), block)) for name in names}
+    return {name: normal_quantile(latin_hypercube(rng, (count, *problem.noise_shape(name)), block)) for name in names}
 
 
 def latin_hypercube(rng: np.random.Generator, shape: tuple[int, ...], block: int) -> np.ndarray:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
 
 from ppl_cf.errors import Error, QueryError, TooLargeError
 from ppl_cf.inference.engine import estimate, first_plan
@@ -197,6 +196,8 @@ def _like(parts: Estimate, found: Estimate) -> Estimate:
 
 def _listed(reduction: str, elements: Estimate) -> tuple[np.ndarray, np.ndarray] | None:
     """Every value of a reduction of independent elements, and its chance in each group. None if there are too many."""
+    from scipy import sparse  # slow to load
+
     groups, _, size = elements.values.shape
     values = np.abs(np.sign(elements.values)) if reduction in ("any", "all") else elements.values
     weights = np.broadcast_to(elements.weights, values.shape)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+import torch
 
 from ppl_cf.errors import ModelError
 from ppl_cf.inference.evidence import check_particles
@@ -126,4 +126,9 @@ def _noise_for(own: np.ndarray, setting: np.ndarray) -> np.ndarray:
     """Noise that is the same whenever one unit meets one setting, and otherwise unrelated."""
     keys = np.concatenate([own.reshape(-1, 1), setting.reshape(own.size, -1).astype(np.float32)], axis=1)
     hashes = pd.util.hash_pandas_object(pd.DataFrame(keys), index=False).to_numpy()
-    return ndtri(((hashes >> 12) + 0.5) / 2**52).reshape(own.shape)
+    return normal_quantile(((hashes >> 12) + 0.5) / 2**52).reshape(own.shape)
+
+
+def normal_quantile(levels: np.ndarray) -> np.ndarray:
+    """By torch, since SciPy is slow to load."""
+    return torch.special.ndtri(torch.as_tensor(levels)).numpy()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
 
 from ppl_cf.deadline import check_time
 from ppl_cf.inference.taped.tape import Tape
@@ -106,7 +105,7 @@ class Filter:
             if at < len(self.stages) - 1 and effective_count(swarm.log_weight).mean() < _RESAMPLE_BELOW * shape[1]:
                 swarm.resample(rng)
             tick()
-        log_evidence = logsumexp(swarm.log_weight, axis=1) - np.log(shape[1])
+        log_evidence = torch.from_numpy(swarm.log_weight).logsumexp(1).numpy() - np.log(shape[1])
         values, origins = swarm.trace_back(draws, rng)
         return Paths(values, origins.reshape(-1, draws), log_evidence, is_broken)
 
