@@ -78,9 +78,16 @@ def _add_noise(inputs: Inputs, problem: Problem, particles: Particles, world: Wo
             inputs.noise[name] = noise
         if world and name in problem.observed and (problem.is_continuous(name) or name in problem.solving.scales):
             inputs.factual[name] = factual.value[name]
-        if earlier := earlier_runs(problem, particles, name, world):
+        if earlier := _runs_to_repeat(problem, particles, name, world):
             inputs.settings[name] = np.stack([run.setting[name] for run in earlier], axis=1)
             inputs.responses[name] = np.stack([run.response[name] for run in earlier], axis=1)
+
+
+def _runs_to_repeat(problem: Problem, particles: Particles, name: str, world: World) -> list[Run]:
+    """The earlier runs whose responses a site has to be told of: shared noise repeats those that it gave itself."""
+    if world and name in problem.shared_noise and not particles.chosen:
+        return [run for run in [particles.runs[FACTUAL]] if name in run.setting]
+    return earlier_runs(problem, particles, name, world)
 
 
 def earlier_runs(problem: Problem, particles: Particles, name: str, world: World) -> list[Run]:
