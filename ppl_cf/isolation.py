@@ -17,6 +17,7 @@ from ppl_cf.errors import QueryError
 T = TypeVar("T")
 # Pyro's handler stack, its parameter store and torch's default dtype are shared by all threads.
 _GLOBAL_STATE = threading.RLock()
+_VALIDATION = [name for name in pyro.settings.get() if name.startswith("validate")]
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -31,19 +32,18 @@ def resolve_seed(seed: int | None) -> int:
 
 def peek_seed(seed: int | None) -> int:
     """What `resolve_seed` would return, leaving the global generator as it is."""
-    with _GLOBAL_STATE, torch.random.fork_rng(devices=[]):
+    if seed is not None:
         return resolve_seed(seed)
+    with _GLOBAL_STATE:
+        return int(torch.randint(2**62, (), generator=torch.Generator().set_state(torch.get_rng_state())))
 
 
 class _CallersState:
     """The global state that we change, as it was. Restoring it twice does no harm."""
 
     def __init__(self) -> None:
-        self.dtype, self.generator, self.settings = (
-            torch.get_default_dtype(),
-            torch.get_rng_state(),
-            pyro.settings.get(),
-        )
+        self.dtype, self.generator = torch.get_default_dtype(), torch.get_rng_state()
+        self.validation = {name: pyro.settings.get(name) for name in _VALIDATION}
         self.handlers, self.modes = list(_PYRO_STACK), len(_get_current_function_mode_stack())
         self.params = set(pyro.get_param_store().keys())
         self.tracks_gradients, self.collects_garbage = torch.is_grad_enabled(), gc.isenabled()
@@ -60,7 +60,7 @@ class _CallersState:
         torch.set_default_dtype(self.dtype)
         torch.set_rng_state(self.generator)
         torch.set_grad_enabled(self.tracks_gradients)
-        pyro.settings.set(**{name: value for name, value in self.settings.items() if name.startswith("validate")})
+        pyro.settings.set(**self.validation)
         _PYRO_STACK[:] = self.handlers
         store = pyro.get_param_store()
         for name in set(store.keys()) - self.params:

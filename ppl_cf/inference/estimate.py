@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
 from ppl_cf.inference.methods import NAMES
 
@@ -151,12 +152,13 @@ def _all_assumptions(parts: Sequence[Estimate]) -> tuple[str, ...]:
 
 def quantiles(values: np.ndarray, weights: np.ndarray, levels: Sequence[float] | np.ndarray) -> np.ndarray:
     """Quantiles over the outcomes' axis, by level and group."""
-    order = values.argsort(axis=1)
-    ranked = np.take_along_axis(values, order, axis=1)
-    below = np.take_along_axis(np.broadcast_to(weights, values.shape), order, axis=1).cumsum(axis=1)
-    return np.stack(
-        [np.take_along_axis(ranked, (below >= level - 1e-12).argmax(axis=1)[:, None], axis=1)[:, 0] for level in levels]
-    )
+    values, weights = (np.moveaxis(each, 1, -1).copy() for each in (values, np.broadcast_to(weights, values.shape)))
+    order = values.argsort(axis=-1)
+    below = np.take_along_axis(weights, order, axis=-1).cumsum(axis=-1, dtype=float)
+    wanted = np.tile(np.subtract(levels, 1e-12), (*below.shape[:-1], 1))
+    places = torch.searchsorted(torch.from_numpy(below), torch.from_numpy(wanted)).numpy()
+    places[places == below.shape[-1]] = 0  # a group with no weight at all
+    return np.moveaxis(np.take_along_axis(values, np.take_along_axis(order, places, axis=-1), axis=-1), -1, 0)
 
 
 def merge(parts: Sequence[tuple[np.ndarray, Estimate]], groups: int) -> Estimate:

@@ -46,21 +46,25 @@ class Task:
     @cached_property
     def problem(self) -> Problem:
         """The question as the methods that run the model take it."""
-        return self._prepared(self.request.also if self.request.needs_also else ())
+        return prepare(self._posed(self.request.also if self.request.needs_also else ()), self.findings)
 
     @cached_property
     def problem_with_also(self) -> Problem:
         """The same with the variables that are wanted in the draws, unless they would spoil the split of a plate."""
-        is_settled = self.request.needs_also or not self.request.also or self.problem.parts > 1
-        return self.problem if is_settled else self._prepared(self.request.also)
+        if self.request.needs_also or not self.request.also or self.problem.parts > 1:
+            return self.problem
+        posed = self._posed(self.request.also)
+        if posed.scope == self.problem.scope:  # they are run anyway, so the same preparation holds
+            return replace(self.problem, also=posed.also)
+        return prepare(posed, self.findings)
 
     def after(self, setback: Unsolved) -> "Task":
         """The task, to be tried again by more thorough means."""
         tried = vars(self).get("problem")  # there is none if preparing it was what failed
         return replace(self, findings=self.findings.after(setback, tried and tried.solving))
 
-    def _prepared(self, also: tuple[Variable, ...]) -> Problem:
-        return prepare(pose(self.structure, self.question, self.request.noise, also), self.findings)
+    def _posed(self, also: tuple[Variable, ...]) -> Problem:
+        return pose(self.structure, self.question, self.request.noise, also)
 
 
 class Plan(NamedTuple):

@@ -142,6 +142,8 @@ class Vocabulary:
 
     def numbers(self, name: str, values: Any) -> np.ndarray:
         """The numbers behind a value, tensor, array or column, in its shape."""
+        if isinstance(values, (int, float)) and name not in self.states and abs(values) < 1e308:
+            return np.array(float(values))  # by far the commonest case
         if isinstance(values, (int, float, str, np.number)):
             return np.array(self.number(name, values))
         values = as_series(values)

@@ -113,9 +113,18 @@ class Reader:
         self.is_blind = False  # whether values pass through code that shows no trace of them, such as TorchScript
         self.untraced: list[np.ndarray | None] = []  # what such code may have made in the last run
 
+    @cached_property
+    def children(self) -> dict[str, set[str]]:
+        children: dict[str, set[str]] = {name: set() for name in self.sites}
+        for name, site in self.sites.items():
+            for parent in site.parents:
+                children[parent].add(name)
+        return children
+
     def run(self, choose: Callable[[Statement], torch.Tensor | None] = lambda _: None) -> dict[str, torch.Tensor]:
         """Run once and return the values. Where `choose` gives None, a site takes a value of its own."""
         tracker, values = Provenance(keeps_copies=bool(self.untraced)), {}
+        vars(self).pop("children", None)  # the run may show more of them
 
         def visit(statement: Statement) -> torch.Tensor:
             if statement.name in values:

@@ -127,13 +127,9 @@ class Structure:
         """The number of posterior draws; 1 if there are none."""
         return len(next(iter(self.draws.values()))) if self.draws else 1
 
-    def children(self) -> dict[str, set[str]]:
+    def children(self) -> Mapping[str, set[str]]:
         """The sites that may depend on each site."""
-        children: dict[str, set[str]] = {name: set() for name in self.sites}
-        for name, site in self.sites.items():
-            for parent in site.parents:
-                children[parent].add(name)
-        return children
+        return self.reader.children
 
     @property
     def slow_runs(self) -> int:
