@@ -134,6 +134,8 @@ class Survey:
         is_heavy = patches.log_mass > patches.log_mass.max(axis=1, keepdims=True) + 2 * np.log(_MATTERS)
         for _ in range(peaks.shape[1]):
             mass = np.where(is_heavy & (own > covered + np.log(_SAME_PLACE)), patches.log_mass, -np.inf)
+            if not picks and self.space.problem.parts > 1:
+                mass = patches.log_mass  # a plate fails with its worst part, so the prior alone is not enough
             if picks and not (mass > -np.inf).any():
                 break
             picks.append(mass.argmax(axis=1))
