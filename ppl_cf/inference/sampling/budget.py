@@ -20,6 +20,7 @@ ENOUGH_ESS = 400  # the error of a mean is then a twentieth of the spread
 MAX_POINTS = 2**26  # half a gigabyte, of which weighing makes several copies
 _POINTS_PER_CHUNK = 2**23
 _USUAL_NOISE = 2**23  # numbers for one case: where nothing is weighed, a large model gets fewer draws
+_MANY_DRAWS = 16  # of the posterior, whose answers are then pooled
 _MANY_CASES = 64  # past this, rows are seldom read one by one, so each gets fewer draws
 
 
@@ -50,7 +51,8 @@ class Budget:
             return 1_000
         # A search for roots takes hundreds of runs for each draw, unless all the draws share it.
         is_dear = self.problem.solving.is_piecewise and self.whole.dimension > 1
-        usual = 16_384 if self.whole.cases <= _MANY_CASES and not is_dear else 2_048 // self._pooled
+        is_many = self.whole.cases > _MANY_CASES or self.problem.draw_count > _MANY_DRAWS
+        usual = 16_384 if not (is_many or is_dear) else 2_048 // self._pooled
         if self.whole.active:
             return usual
         noises = sum(math.prod(self.problem.noise_shape(name)) for name, _ in self.whole.passive) // self.problem.parts

@@ -16,6 +16,7 @@ from ppl_cf.inference.sampling.weighing import failing, weigh, weigh_survey
 from ppl_cf.inference.task import Plan, Task
 
 _REFINING_CELLS = 2**27  # a second or two for a written model
+_REFINING_RUNS = 2**20  # a learned mechanism may take many microseconds for each
 _FEW_ROWS = 8  # in a longer table, that would take too long for each
 _SELDOM = np.log(300)
 
@@ -48,7 +49,11 @@ def _sample(budget: Budget, groups: np.ndarray, bar: tqdm) -> Estimate:
     by_draw = (array.reshape(-1, problem.draw_count, *array.shape[1:]) for array in (estimate.mean, estimate.mcse))
     spread, error = spread_and_error(*by_draw)
     draws = int(estimate.per_group["num_samples"].min())
-    most = min(_REFINING_CELLS // (problem.groups * problem.cells), 2**16) if problem.structure.batched else 0
+    most = (
+        min(_REFINING_CELLS // (problem.groups * problem.cells), _REFINING_RUNS // problem.groups, 2**16)
+        if problem.structure.batched
+        else 0
+    )
     more = int(min(draws * 8 * np.median(error / np.maximum(spread, 1e-300)), most))
     return _until_enough(budget, groups, more, bar) if more > 2 * draws else estimate
 
