@@ -144,9 +144,17 @@ class Structure:
         if self.reader.is_blind or any(run[name].shape != examples[name].shape for run in runs for name in run):
             return False
         held = {name: np.stack([run[name].numpy() for run in runs]) for name in self.sites}
-        ways = islice(paths(self._respond_to, held, len(runs), len(runs), fewest=1), _FEW_PATHS + 1)
-        found = run_isolated(lambda: list(ways), dtype=self.dtype)  # since callers look this up like any attribute
-        return len(found) <= _FEW_PATHS and all(outputs is not None for _, outputs in found)
+
+        def takes_few_batches() -> bool:
+            if not self.opaque:
+                return bool(run_as_batch(self._respond_to, held, len(runs), len(runs)))
+            found = list(islice(paths(self._respond_to, held, len(runs), len(runs), fewest=1), _FEW_PATHS + 1))
+            return len(found) <= _FEW_PATHS and all(outputs is not None for _, outputs in found)
+
+        try:
+            return run_isolated(takes_few_batches, dtype=self.dtype)  # since callers look this up like any attribute
+        except Exception:  # whatever the cause, the slow path will meet it or do without
+            return False
 
     def run_units(self, unit: Callable[[Tensors], Tensors], inputs: Arrays, count: int) -> Arrays:
         """Run `unit` on each row of the inputs, in as few batches as the model allows."""
