@@ -213,6 +213,15 @@ class SCM(Report):
             self._latest = session = Session(self._program, *self._settings)
         return session
 
+    def _session_for(self, given: Given) -> Session:
+        """A learned model makes room for values in the evidence that its table never held."""
+        if given is not None and hasattr(self.model, "unused_columns"):
+            from ppl_cf.learning.new_values import allowing
+
+            if (model := allowing(self._learned_model(""), given)) is not self.model:
+                return self._learned(model, self._settings[0])._session()
+        return self._session()
+
     def __getstate__(self) -> dict[str, Any]:
         # Another process has its own parameter store, so the values travel with the model.
         noise, states, posterior = self._settings
@@ -221,7 +230,7 @@ class SCM(Report):
             return vars(self) | {"_program": self._program.with_stored_params(), "_settings": settings, "_latest": None}
 
     def _ask(self, target: str | Query, do: Do, given: Given) -> tuple[Session, Question]:
-        session, do = self._session().for_action(do)
+        session, do = self._session_for(given).for_action(do)
         return session, session.question(target, do, given)
 
     @overload
@@ -269,7 +278,7 @@ class SCM(Report):
         """
         targets: Any = target if isinstance(target, list | tuple) else [target]
         with within(time_limit):
-            session, do = self._session().for_action(do)
+            session, do = self._session_for(given).for_action(do)
             questions = [session.question(each, do, given) for each in targets]
             answers = answer_all(session, questions, _request(session, method, num_samples, seed, progress_bar))
         if not all(answer.is_exact for answer in answers):
@@ -387,7 +396,7 @@ class SCM(Report):
         >>> cf.SCM(feeder).sample(100, do={"D": 1}, seed=0)["L"].unique().tolist()
         [1]
         """
-        session = self._session()
+        session = self._session_for(given)
         request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
         return simulate(session, _count("n", n, least=0), do, given, request)
 
@@ -412,7 +421,7 @@ class SCM(Report):
         """
         from ppl_cf.explanation.attribution import attribute
 
-        session = self._session()
+        session = self._session_for(given)
         question, request = (
             session.question(target, None, given),
             _request(session, "auto", num_samples, seed, progress_bar),
@@ -452,7 +461,7 @@ class SCM(Report):
         """
         from ppl_cf.explanation.causes import find_causes
 
-        session, max_size = self._session(), _count("max_size", max_size, least=1)
+        session, max_size = self._session_for(given), _count("max_size", max_size, least=1)
         question, request = (
             session.question(event, None, given),
             _request(session, "auto", num_samples, seed, progress_bar),
@@ -490,7 +499,7 @@ class SCM(Report):
         """
         from ppl_cf.explanation.recourse import find_recourse
 
-        session = self._session()
+        session = self._session_for(given)
         request = _request(session, "auto", None, resolve_seed(seed), progress_bar)
         question_under = partial(session.question, goal, given=given)
         return session.run(lambda: find_recourse(session, question_under, request, actions, cost, prob), request.seed)
@@ -517,7 +526,7 @@ class SCM(Report):
         """
         from ppl_cf.plots.graphs import plot_graph
 
-        session = self._session()
+        session = self._session_for(given)
         world = world_of(session.for_action(do)[1], session.vocabulary)
         return plot_graph(description.twin_graph(session, world, session.question("0", None, given)), ax)
 

@@ -1,6 +1,7 @@
 """The Pyro model of a learned SCM."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -37,14 +38,19 @@ class LearnedModel:
     unused_columns: tuple[str, ...]  # of that table; evidence may hold them too
 
     hidden_sites = (DRAW,)
+    is_costly = True
 
     def __call__(self) -> dict[str, torch.Tensor]:
         draw = pyro.sample(DRAW, dist.Categorical(torch.ones(self.draw_count, dtype=torch.float64)))
         values: dict[str, torch.Tensor] = {}
         for variable in self.variables:
             parents = _side_by_side([values[parent] for parent in variable.parents])
-            values[variable.name] = pyro.sample(variable.name, variable.regression.distribution(parents, draw))
+            values[variable.name] = self._sample(variable, variable.regression.distribution(parents, draw), draw)
         return values
+
+    def _sample(self, variable: Variable, distribution: Any, draw: torch.Tensor) -> torch.Tensor:
+        """Make a column's site, and give the value that its children read."""
+        return pyro.sample(variable.name, distribution)
 
     @property
     def draw_count(self) -> int:
