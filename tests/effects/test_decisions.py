@@ -139,6 +139,14 @@ def test_evaluate_measures_a_planted_effect(clinic, new_patients):
     assert check.plot().get_title() == "Qini curve" and check.plot("calibration").has_data()
 
 
+def test_a_rule_says_whom_to_treat_whatever_the_arms_are_called(clinic, new_patients):
+    names = {"yes": "active", "no": "placebo"}
+    frame, training = (each.assign(drug=each.drug.map(names)) for each in (new_patients[0], clinic.frame[:200]))
+    model = cf.EffectModel(seed=0).fit(training, treatment="drug", outcome="relief")
+    by_name = model.evaluate(frame, np.where(frame.age > 50, "active", "placebo"), cost=1)
+    assert model.evaluate(frame, frame.age > 50, cost=1).value == by_name.value
+
+
 def test_evaluate_refuses_rows_that_cannot_tell(clinic, new_patients):
     frame, _ = new_patients
     for rows, message in [

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_cf.data import cells
 from ppl_cf.effects.comparison import Comparison
 from ppl_cf.effects.decisions.assignment import best_arms, read_costs
 from ppl_cf.effects.decisions.evaluation import Evaluation, arms_to_check, check_held_out, evaluate
@@ -137,7 +138,8 @@ class DecisionMethods(Estimator):
         held_out : DataFrame or array
             Covariates, with the other columns that were used in `fit`.
         assignment : array or str, optional
-            An arm for each row, as from `assign`; a column of them; or one arm for all.
+            An arm for each row, as from `assign`; a column of them; or one arm for all. With two arms, true
+            and false say whom to treat.
         prob : float
             The level of the confidence intervals.
         cost, maximize
@@ -180,7 +182,9 @@ class DecisionMethods(Estimator):
         if assignment is not None:
             frame = self._frame(held_out, len(rows))
             is_arm = isinstance(assignment, str) and assignment not in frame.columns
-            arm = arms.encode(*values_by_row(frame, [assignment] * len(rows) if is_arm else assignment, "assignment"))
+            chosen, name = values_by_row(frame, [assignment] * len(rows) if is_arm else assignment, "assignment")
+            is_rule = chosen.dtype == bool and len(arms) == 2 and not cells.truths(arms.labels)
+            arm = np.where(chosen, 1 - untreated, untreated) if is_rule else arms.encode(chosen, name)
             check_held_out(units, arms, arm)
             costs = read_costs(cost, frame, arms, untreated)
             extra = costs[arm, rows] - costs[untreated]
