@@ -38,6 +38,8 @@ class FittedStory:
     posterior: Posterior
     population: Population
 
+    mixing_site = KIND  # any covariates are possible under any kind
+
     def __call__(self) -> None:
         draw = pyro.sample(DRAW, dist.Categorical(torch.ones(self.draw_count)))
         kind = pyro.sample(KIND, dist.Categorical(torch.tensor(self.population.shares)))

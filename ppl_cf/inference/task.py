@@ -64,7 +64,18 @@ class Task:
         return replace(self, findings=self.findings.after(setback, tried and tried.solving))
 
     def _posed(self, also: tuple[Variable, ...]) -> Problem:
-        return pose(self.structure, self.question, self.request.noise, also)
+        return _unmixed(pose(self.structure, self.question, self.request.noise, also), self.request.also)
+
+
+def _unmixed(problem: Problem, also: tuple[Variable, ...]) -> Problem:
+    """A model may name a site that only mixes its children. Once those are known, it need not be inferred."""
+    name = getattr(problem.structure.program.model, "mixing_site", None)
+    if name is None or not (children := problem.structure.children()[name]) <= problem.known:
+        return problem
+    used = {variable.name for variable in (*problem.variables, *also)}
+    used.update(site for world in problem.worlds for site, _ in world)
+    used.update(read for rules in problem.scope.policies.values() for rule in rules.values() for read in rule.reads)
+    return problem if name in used else replace(problem, scored=problem.scored - children)
 
 
 class Plan(NamedTuple):

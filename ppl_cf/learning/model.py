@@ -38,7 +38,6 @@ class LearnedModel:
     unused_columns: tuple[str, ...]  # of that table; evidence may hold them too
 
     hidden_sites = (DRAW,)
-    is_costly = True
 
     def __call__(self) -> dict[str, torch.Tensor]:
         draw = pyro.sample(DRAW, dist.Categorical(torch.ones(self.draw_count, dtype=torch.float64)))

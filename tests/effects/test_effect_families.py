@@ -102,6 +102,12 @@ def test_bad_settings(shop):
         shop.model.expected(treatment=shop.frame.t)
 
 
+def test_the_scm_answers_rows_at_zero(shop):
+    rows = shop.frame.query("y == 0 and not t").head(3)
+    answer = shop.model.to_scm().query("y(t=1)", given=rows, num_samples=256, seed=0)
+    assert np.allclose(answer.mean, shop.model.counterfactual(rows)["mean"], rtol=0.1, atol=4 * answer.mcse.max())
+
+
 def test_the_scm_agrees_with_the_model(clinic, shop):
     rows, scm = clinic.frame.dropna().query("drug == 'no'").head(5), clinic.model.to_scm()
     answer = scm.query("relief(drug='yes')", given=rows.drop(columns=["patient_id", "year"]), seed=0)
