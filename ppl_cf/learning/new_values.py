@@ -62,7 +62,8 @@ def allowing(model: LearnedModel, given: Given) -> LearnedModel:
     rows = as_frame(given, title="given") if is_table(given) and not isinstance(given, pd.DataFrame) else given
     if not isinstance(rows, Mapping | pd.Series | pd.DataFrame):
         return model
-    columns, new = {name_key(key): values for key, values in rows.items()}, {}
+    columns = {name_key(key): values for key, values in rows.items()}
+    new: dict[str, tuple[Any, ...]] = {}
     for variable in model.variables:
         if not (known := _count_values(variable)) or (column := columns.get(name_key(variable.name))) is None:
             continue
@@ -91,7 +92,7 @@ def _count_values(variable: Variable) -> int:
 
 
 def _new_grades(found: list[Any], known: int) -> tuple[int, ...]:
-    grades = [int(number) for number in map(cells.number, found) if number in range(MAX_LABELS + 1)]
+    grades = [int(number) for number in map(cells.number, found) if number and number in range(MAX_LABELS + 1)]
     return tuple(range(known, max(grades, default=0) + 1))
 
 
