@@ -152,6 +152,7 @@ def main():
     if options.growth:
         return growth()
     list(side_by_side("tree", 6, 0))  # so that nobody pays for imports
+    gc.freeze()  # nor waits for the collector to walk them before each timing
     results = [row for case in product(options.shapes, options.sizes, options.seeds) for row in side_by_side(*case)]
     table = pd.DataFrame(results, columns=["shape", "n", "tool", "first", "further", f"{ROWS} rows", "largest gap"])
     summary = dict.fromkeys(table.columns[3:], "median") | {"largest gap": "max"}

@@ -308,7 +308,7 @@ def _describe(statement: Statement) -> Site:
         site.discrete = bool(site.categories) or scoring.is_discrete(fn)
         if not site.discrete and not example.is_floating_point():  # whole numbers were observed, but any can occur
             site.example = example.to(torch.get_default_dtype())
-        site.has_quantiles, site.point_masses = True, scoring.point_masses(fn)
+        site.has_quantiles, site.point_masses = True, () if site.discrete else scoring.point_masses(fn)
         site.in_plate = bool(message["cond_indep_stack"])
     return site
 
@@ -317,7 +317,7 @@ def _note_distribution(site: Site, fn: Any) -> None:
     """Keep what holds of every distribution that the site has had."""
     categories = count_categories(fn)
     is_discrete = bool(categories) or scoring.is_discrete(fn)
-    if (site.discrete, bool(site.point_masses)) != (is_discrete, scoring.has_point_mass(fn)):
+    if (site.discrete, bool(site.point_masses)) != (is_discrete, not is_discrete and scoring.has_point_mass(fn)):
         raise ModelError(
             f"The site {site.name!r} has probabilities in one branch and a density in another, which cannot be "
             "compared. Give each branch a site of its own."
