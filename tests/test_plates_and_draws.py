@@ -165,3 +165,19 @@ def test_parts_of_a_plate_that_meet_only_in_the_tail():
 def test_only_draws_may_hold_a_guides_own_sites():
     with pytest.raises(cf.ModelError, match="states names 'X_aux'"):
         cf.SCM(lambda: pyro.sample("X", dist.Bernoulli(0.5)), states={"X_aux": ["off", "on"]})
+
+
+def test_every_part_of_a_large_plate_gets_a_proposal_that_fits_it():
+    def story():
+        with pyro.plate("units", 500):
+            u = pyro.sample("u", dist.Normal(0.0, 1.0))
+            x = pyro.sample("x", dist.Normal(u, 1.0))
+            pyro.sample("y", dist.Normal(x + u.tanh(), 1.0))
+
+    y, u = np.random.default_rng(0).normal(size=500), np.linspace(-8, 8, 801)
+    rest = y[:, None] - u - np.tanh(u)  # the noises of x and y together, of which each has half
+    weights = np.exp(-(u**2) / 2 - rest**2 / 4)
+    truth = (weights * (np.tanh(u) + rest / 2)).sum(axis=1) / weights.sum(axis=1)
+    answer = cf.SCM(story).query("y(x=0)", given={"y": y}, seed=0)
+    assert np.abs((answer.mean - truth) / answer.mcse).max() < 4.5
+    assert answer.diagnostics["ess"] > answer.diagnostics["num_samples"] / 3

@@ -85,8 +85,9 @@ def _add_noise(inputs: Inputs, problem: Problem, particles: Particles, world: Wo
 
 def _runs_to_repeat(problem: Problem, particles: Particles, name: str, world: World) -> list[Run]:
     """The earlier runs whose responses a site has to be told of: shared noise repeats those that it gave itself."""
-    if world and name in problem.shared_noise and not particles.chosen:
-        return [run for run in [particles.runs[FACTUAL]] if name in run.setting]
+    if world and name in problem.shared_noise and name in problem.scope.varying[world] and not particles.chosen:
+        factual = particles.runs[FACTUAL]
+        return [factual] if name in factual.setting else []
     return earlier_runs(problem, particles, name, world)
 
 
