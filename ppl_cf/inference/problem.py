@@ -53,6 +53,7 @@ class Solving:
     solved: frozenset[str] = frozenset()  # the noises that it leaves no freedom
     choosers: tuple[str, ...] = ()  # observed sites with several ways to be met, and noise to choose among them
     shares_noise: frozenset[str] = frozenset()  # observed sites with more than one continuous noise behind them
+    probed: tuple[str, ...] = ()  # observed sites whose mechanisms hide their operations, and can only be probed
     is_piecewise: bool = False
     is_entangled: bool = False
 
@@ -77,7 +78,7 @@ class Problem:
     per_part: frozenset[str] = frozenset()  # the sites that lie in it
     trusts_noise: bool = False  # whether the tables have shown that no hidden noise matters
     recovers_noise: frozenset[str] = frozenset()  # fixed sites whose noise is wanted, whether or not a world needs it
-    is_watched: bool = False  # whether factual runs record their guards and residuals
+    is_watched: bool = False  # whether runs record their guards and residuals
     is_probed: bool = False  # whether they only have to give values, and neither weights nor noise
 
     @property
@@ -199,7 +200,12 @@ class Problem:
         return [name for name in self.hidden if self.kind(name) is None and len(self.strict.worlds_of(name)) > 1]
 
     def assumptions(self) -> tuple[str, ...]:
-        return assumptions(self.noise, _carried(self.structure, self.strict))
+        unseen = (
+            f"{name!r}: no solution hides in a jump or bump narrower than about 0.04 standard deviations of its noise "
+            "(NumPy and plain floats can only be probed; torch operations need no such assumption)"
+            for name in self.solving.probed
+        )
+        return (*assumptions(self.noise, _carried(self.structure, self.strict)), *unseen)
 
     def evidence_of(self, groups: np.ndarray) -> Arrays:
         """The observed values, and the sites that the posterior draws fix, for each of some groups."""

@@ -87,7 +87,7 @@ class Mechanisms(Intercept):
         self.run, self.log_probs = Run(), dict[str, torch.Tensor]()
         self.policies = problem.scope.policies[world]
         self.remaining = len(self.needed | self.policies.keys())
-        self.watch = Watch(self.run, problem.widest_site) if problem.is_watched and not world else None
+        self.watch = Watch(self.run, problem.widest_site) if problem.is_watched else None
 
     def _pyro_sample(self, message: Any) -> None:
         with self.watch.paused() if self.watch else nullcontext():

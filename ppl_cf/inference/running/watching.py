@@ -17,7 +17,7 @@ from ppl_cf.model.mechanism import Mechanism
 
 _MOST_GUARDS = 512
 _WIDEST_GUARD = 64  # times the widest site: a hidden layer is watched, and a kernel matrix is not
-_SHARP = 1e30  # a smooth bend is only as narrow as its guard is steep. A switch always is, in any units.
+SHARP = 1e30  # a smooth bend is only as narrow as its guard is steep. A switch always is, in any units.
 _QUARTILE = 0.6745  # of the standard normal distribution
 
 _COMPARE = {
@@ -65,21 +65,21 @@ class Watch(TorchFunctionMode):
         if name in _COMPARE and not (name in ("min", "max") and not any(map(_is_real, rest))):
             for other in rest:
                 if isinstance(other, torch.Tensor | float | int) and not isinstance(other, bool):
-                    self._keep(first - other, _SHARP)
+                    self._keep(first - other, SHARP)
         elif name in ("min", "max", "amin", "amax", "argmin", "argmax", "sort") and first.dim():
             self._keep(
-                first[..., :, None] - first[..., None, :] if first.shape[-1] ** 2 <= self.widest else first, _SHARP
+                first[..., :, None] - first[..., None, :] if first.shape[-1] ** 2 <= self.widest else first, SHARP
             )
         elif name in ("bucketize", "searchsorted") and _is_real(rest[0]):
             values, edges = (first, rest[0]) if name == "bucketize" else (rest[0], first)
-            self._keep(values[..., None] - edges.flatten(), _SHARP)
+            self._keep(values[..., None] - edges.flatten(), SHARP)
         elif name in ("sign", "sgn", "heaviside"):
-            self._keep(first, _SHARP)
+            self._keep(first, SHARP)
         elif name in _BEND_AT_ZERO or (name == "mul" and rest and rest[0] is first):
             self._keep(first)
         elif name in _PHASES:
             phase = _PHASES[name](first, *rest)
-            self._keep((math.pi * phase).sin(), 1 if name in ("sin", "cos") else _SHARP, phase.clone())
+            self._keep((math.pi * phase).sin(), 1 if name in ("sin", "cos") else SHARP, phase.clone())
 
     def _keep(self, guard: torch.Tensor, steepness: float = 1.0, phase: torch.Tensor | None = None) -> None:
         if guard.numel() <= self.widest:

@@ -12,7 +12,7 @@ from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.scouting.descent import Finds
 from ppl_cf.inference.sampling.scouting.survey import MISSED, is_missed, mass_of, may_hide_mass, scout
-from ppl_cf.inference.sampling.weighing import failing, weigh, weigh_survey
+from ppl_cf.inference.sampling.weighing import failing, weigh, weigh_survey, with_rare_values
 from ppl_cf.inference.task import Plan, Task
 
 _REFINING_CELLS = 2**27  # a second or two for a written model
@@ -62,7 +62,10 @@ def _until_enough(budget: Budget, groups: np.ndarray, draws: int, bar: tqdm) -> 
     """Add draws for the groups that have too few. That is the cheaper remedy only while a fair share of them count."""
     request, least_ess = budget.request, budget.least_ess
 
-    weighting = partial(_weigh_and_scout, is_auto=request.method == "auto", least_ess=least_ess)
+    def weighting(space: NoiseSpace, count: int) -> Estimate:
+        estimate = _weigh_and_scout(space, count, request.method == "auto", least_ess)
+        return with_rare_values(estimate, space, count, least_ess)
+
     estimate = budget.in_chunks(groups, draws, weighting, bar)
     is_last_resort = request.method == "importance" or bool(budget.whole.immovable)
     if request.num_samples and request.method == "importance":

@@ -22,6 +22,7 @@ from ppl_cf.model.structure import reach
 
 CELLS_PER_BATCH = 2**23
 _RARE = 1e-3  # a likelier value is drawn often enough as it is
+_UNCOMMON = 0.2  # several values that are less likely than this may be rare together
 _FEW_NOISES, _MANY_NOISES = 32, 4096  # among more, a continuous one, or any, is stretched too seldom to help
 
 
@@ -37,13 +38,13 @@ class NoiseSpace:
     """The noise that the evidence bears on, as points with axes for the case, the draw and the dimension.
 
     A *case* is one part of the plate in one group: a posterior of its own. The rest of the noise keeps its prior, and
-    is drawn only when the target is wanted.
+    is drawn only when the target is wanted. If the space `is_whole`, there is no such rest.
     """
 
-    def __init__(self, problem: Problem, groups: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, groups: np.ndarray, rng: np.random.Generator, is_whole: bool = False) -> None:
         self.problem, self.groups, self.rng = problem, groups, rng
         self.cases = len(groups) * problem.parts
-        self.spans_worlds = any(variable.world for variable in problem.event_variables)
+        self.spans_worlds = is_whole or any(variable.world for variable in problem.event_variables)
         evidence = problem.scored | {variable.name for variable in problem.event_variables}
         bearing = reach(evidence, lambda name: problem.sites[name].parents)
         self.active: list[tuple[str, World]] = []
@@ -55,10 +56,10 @@ class NoiseSpace:
             )
             (self.active if bears or everything or key[0] in problem.solving.choosers else self.passive).append(key)
         # These can be drawn from their prior, and nothing else.
-        self.immovable = [name for name in problem.drawn_sites() if name in bearing]
+        self.immovable = [name for name in problem.drawn_sites() if is_whole or name in bearing]
         self.sizes = self._sizes(self.active)
         self.dimension = max(sum(self.sizes), 1)
-        self.runs_far_out = problem.structure.batched  # until the model fails there
+        self.runs_far_out = True  # until the model fails there
 
     def prior(self, draws: int) -> np.ndarray:
         return self.rng.standard_normal((self.cases, draws, self.dimension))
@@ -83,9 +84,11 @@ class NoiseSpace:
             return StretchedPrior(size, {})
         dimensions, stretched = self.cells_of(keys), defaultdict(list)
         is_listed = np.repeat([bool(self.problem.sites[name].categories) for name, _ in keys], self._sizes(keys))
+        least = np.array([cells.least if cells else 1.0 for cells in dimensions])
+        are_rare_together = len(dimensions) <= _FEW_NOISES and least[least < _UNCOMMON].prod() < _RARE
         for axis, cells in enumerate(dimensions):
             if is_listed[axis] and cells:
-                is_rare = cells.probs is None or cells.probs[cells.probs > 0].min() < _RARE
+                is_rare = least[axis] < (_UNCOMMON if are_rare_together else _RARE)
             else:
                 is_rare = self.runs_far_out and (cells is not None or len(dimensions) <= _FEW_NOISES)
             if is_rare:

@@ -6,14 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_cf.inference.convergence import pareto_k
-from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, Outcomes, with_error
+from ppl_cf.inference.sampling.scouting.rare_values import is_overlooked, scout_target
 from ppl_cf.inference.sampling.scouting.survey import MISSED, Survey
 
 SECOND_DRAWS = 4096  # at least, for the estimate that checks another
+_RARE_VALUES = "a search finds rare values of the target that move its mean, and that the draws do not meet"
 _HEAVY_TAIL = 0.7  # the Pareto shape past which importance weights are unreliable
 _DISAGREEMENT = 5.0  # standard errors
 _LEAST_ESS_TO_OBJECT = 100
+_GROUPS_SCOUTED = 8  # of a long table; only if one of them has a rare value that matters are the rest
 
 
 class Weighed(NamedTuple):
@@ -59,13 +62,34 @@ def weigh(method: str, space: NoiseSpace, outcomes: Outcomes, least_ess: float) 
     return Weighed(replace(estimate, per_group=per_group, failures=failures, joint=joint), log_evidence.ravel())
 
 
-def weigh_survey(survey: Survey, draws: int, least_ess: float) -> tuple[Estimate, np.ndarray]:
-    """The estimate from the scouts' proposal, and by case and find, those that it still misses."""
+def weigh_survey(survey: Survey, draws: int, least_ess: float) -> Weighed:
+    """The estimate from the scouts' proposal. It fails where that still misses one of their finds."""
     space, points = survey.space, survey.draw(draws)
     outcomes = space.outcomes(points, survey.log_ratio(points), is_exploring=True)
     estimate, log_evidence = weigh("importance", space, outcomes, least_ess)
-    missed = survey.missed(log_evidence, draws)
-    return failing(estimate, space.any_in_group(missed), MISSED), missed
+    return Weighed(failing(estimate, space.any_in_group(survey.missed(log_evidence, draws)), MISSED), log_evidence)
+
+
+def with_rare_values(estimate: Estimate, space: NoiseSpace, draws: int, least_ess: float) -> Estimate:
+    """Draw again for the groups where scouts find a region that is too small for the draws, yet moves the mean."""
+    second, overlooked = _rare_values(estimate, space, draws, least_ess)
+    everyone, lacking = np.arange(len(overlooked)), np.flatnonzero(overlooked)
+    return merge([(everyone, estimate), (lacking, second.take(lacking))], len(everyone)) if len(lacking) else estimate
+
+
+def _rare_values(estimate: Estimate, space: NoiseSpace, draws: int, least_ess: float) -> tuple[Estimate, np.ndarray]:
+    """An estimate that heeds rare values of the target, and by group, whether the first has overlooked any."""
+    count = len(space.groups)
+    nothing_found = estimate, np.zeros(count, dtype=bool)
+    if count > _GROUPS_SCOUTED:
+        some = np.linspace(0, count - 1, _GROUPS_SCOUTED).astype(int)
+        sample = NoiseSpace(space.problem, space.groups[some], space.rng)
+        if not _rare_values(estimate.take(some), sample, draws, least_ess)[1].any():
+            return nothing_found
+    if not (survey := scout_target(space, estimate)):
+        return nothing_found
+    second, log_evidence = weigh_survey(survey, draws, least_ess)
+    return second, is_overlooked(survey, space, estimate, log_evidence)
 
 
 def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, best_fit: np.ndarray) -> Estimate:
@@ -75,11 +99,12 @@ def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, 
     """
     draws = max(estimate.values.shape[1] * bool(survey), SECOND_DRAWS) if space.problem.structure.batched else 256
     if survey:
-        second, missed = weigh_survey(survey, draws, _LEAST_ESS_TO_OBJECT)
+        second, log_evidence = weigh_survey(survey, draws, _LEAST_ESS_TO_OBJECT)
         is_better = survey.log_likelihood > best_fit[:, None] + 10 + space.dimension / 2
-        estimate = failing(estimate, space.any_in_group(missed & is_better), MISSED)
+        estimate = failing(estimate, space.any_in_group(survey.missed(log_evidence, draws) & is_better), MISSED)
     else:
         second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate
+    estimate = failing(estimate, _rare_values(estimate, space, draws, _LEAST_ESS_TO_OBJECT)[1], _RARE_VALUES)
     error = np.hypot(estimate.mcse, second.mcse) + 1e-13 * np.abs(second.mean)
     # Among many numbers, one will be far out by chance.
     differs = np.abs(estimate.mean - second.mean) > (_DISAGREEMENT + 0.2 * np.log(error.size)) * error

@@ -57,7 +57,7 @@ class Findings:
 def plan_solving(problem: Problem, findings: Findings, rng: np.random.Generator) -> Solving:
     """The stages that meet the problem's exact evidence on continuous deterministic sites, if it has any."""
     solving, causes = continuous_targets(problem, findings.atoms), problem.structure.causes
-    ancestors = {name: reach(causes(name), causes, avoid=problem.known) for name in solving.targets}
+    ancestors = {name: _ancestors(problem, name) for name in solving.targets}
     sources = {name: set(filter(problem.is_continuous, ancestors[name])) for name in solving.targets}
     remaining = [name for name in solving.targets if sources[name]]
     targets = {name: solving.targets[name] for name in remaining}
@@ -107,9 +107,25 @@ def plan_solving(problem: Problem, findings: Findings, rng: np.random.Generator)
         means=means,
         solved=frozenset(solved),
         choosers=tuple(name for name in means if means[name] == Means.SEARCH_AND_CHOOSE),
+        probed=tuple(name for name in targets if _hides_its_operations(problem, ancestors[name])),
         is_piecewise=any(used >= Means.SEARCH for used in means.values()),
         is_entangled=bool(remaining),
     )
+
+
+def _ancestors(problem: Problem, name: str) -> set[str]:
+    """Of a site that has a density. If no run that was read shows its noise, a rare Python branch must bring it in."""
+    causes = problem.structure.causes
+    seen = reach(causes(name), causes, avoid=problem.known)
+    if any(map(problem.is_continuous, seen)):
+        return seen
+    return reach(problem.sites[name].parents, causes, avoid=problem.known)
+
+
+def _hides_its_operations(problem: Problem, ancestors: set[str]) -> bool:
+    reader = problem.structure.reader
+    has_escaped = any(map(problem.has_continuous_cause, ancestors & reader.escaped))
+    return not problem.structure.batched and (reader.is_blind or has_escaped)
 
 
 def _fixes_all(problem: Problem, sites: list[str], noises: list[str]) -> bool:

@@ -182,6 +182,14 @@ def _binomial(fn: Any, value: Tensor) -> Tensor:
     return only_where(inside, ways + xlogy(count, success) + xlogy(trials - count, failure), -torch.inf)
 
 
+def _multinomial(fn: Any, value: Tensor) -> Tensor:
+    """torch writes through a mask, which a batch of units cannot do."""
+    counts = value.double()
+    ways = (counts.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
+    chance = (counts * torch.where(counts == 0, 0.0, fn.logits.double())).sum(-1)
+    return only_where(support(fn).check(value), ways + chance, -torch.inf)
+
+
 def _kumaraswamy(fn: Any, value: Tensor) -> Tensor:
     """torch's chain of transforms rounds small values to the edge of the support."""
     a, b = fn.concentration1, fn.concentration0
@@ -202,6 +210,7 @@ _RULES: dict[type | None, Callable[[Any, Tensor], Tensor]] = {
     td.Independent: lambda fn, value: _per_event(fn, log_prob(fn.base_dist, value), len(fn.base_dist.event_shape)),
     td.MixtureSameFamily: _mixture,
     td.Binomial: _binomial,
+    td.Multinomial: _multinomial,
     td.Kumaraswamy: _kumaraswamy,
     dist.FoldedDistribution: _folded,
     dist.MaskedMixture: _either,

@@ -13,8 +13,10 @@ from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.scouting.sight import Sight, look
 
 _STEP = 1e-2  # for slopes: wide enough for float32, and for values far from 0
+_FINEST_STEP = 1e-4
 _MOST_ROUNDS = 30
-_STEEP = 10.0  # a gentler guard bends the model over so wide a stretch that the prior's draws see it
+STEEP = 10.0  # a gentler guard bends the model over so wide a stretch that the prior's draws see it
+NEAR_GUARD = 3.0  # a smooth bend, such as a sigmoid's, lies within this of its guard's zero
 _LONGEST_MOVE = 4.0  # in standard deviations of the prior
 _BESIDE_GUARD = 1e-6  # how far to one side of a switch a scout settles
 
@@ -31,7 +33,7 @@ class Finds(NamedTuple):
 
 
 def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
-    sight, slopes = _with_slopes(space, starts)
+    sight, slopes = _with_slopes(space, starts, np.full((*starts.shape[:2], 1), _STEP))
     weights, chosen, side = _aims(sight, slopes, space.rng)
 
     def aimed(sight: Sight, slopes: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -55,7 +57,7 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
 
     points, log_likelihood, share = starts.copy(), sight.log_likelihood, np.ones(side.shape)
     misfits, jacobian, normal = aimed(sight, slopes, np.zeros(1))
-    is_steep = (np.abs(slopes[..., sight.residuals.shape[-1] : -1, :]) > _STEEP).any(axis=(1, 3))[:, None]
+    is_steep = (np.abs(slopes[..., sight.residuals.shape[-1] : -1, :]) > STEEP).any(axis=(1, 3))[:, None]
     at_starts, guards = sight.guards[..., :-1] * is_steep, sight.guards[..., :-1] * is_steep
     for _ in range(_MOST_ROUNDS):
         move = _best_point(points, starts, misfits, jacobian) - points
@@ -63,12 +65,16 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
         if not ((gain > 1) & (share[..., 0] > 1e-2)).any():
             break
         trial = points + share * move / np.maximum(np.linalg.norm(move, axis=-1, keepdims=True) / _LONGEST_MOVE, 1)
-        sight, slopes = _with_slopes(space, trial)
+        # A guard may be 0 only around a tiny spot, which a wide step would straddle.
+        stride = np.linalg.norm(trial - points, axis=-1, keepdims=True)
+        sight, slopes = _with_slopes(space, trial, np.where(side, (stride / 4).clip(_FINEST_STEP, _STEP), _STEP))
         new_misfits, new_jacobian, new_normal = aimed(sight, slopes, normal)
         better = cost_of(trial, new_misfits) < cost_of(points, misfits)
         share = np.where(better[..., None], np.minimum(2 * share, 1), share / 4)
         points[better], log_likelihood[better] = trial[better], sight.log_likelihood[better]
         guards[better] = (sight.guards[..., :-1] * is_steep)[better]
+        # On a curved switch, the pull back to its start keeps a scout from closing in, so it starts afresh.
+        starts = np.where(~better[..., None] & (side != 0), points, starts)
         normal[better] = new_normal[better]
         misfits[better], jacobian[better] = new_misfits[better], new_jacobian[better]
 
@@ -88,7 +94,9 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
 
 def _is_any_new(at_starts: np.ndarray, at_ends: np.ndarray) -> bool:
     """Whether the guards stand, for some scout, as they did for hardly any start: on which side of 0, and how near."""
-    before, after = (np.digitize(guards, [-3, 0, 3]).astype(np.int8) for guards in (at_starts, at_ends))
+    before, after = (
+        np.digitize(guards, [-NEAR_GUARD, 0, NEAR_GUARD]).astype(np.int8) for guards in (at_starts, at_ends)
+    )
     return bool(((after[:, :, None] == before[:, None]).all(axis=-1).sum(axis=-1) < 3).any())
 
 
@@ -99,20 +107,21 @@ def _best_point(points: np.ndarray, starts: np.ndarray, misfits: np.ndarray, jac
     return starts - (((at_start[..., None, :] @ left) * (values / (1 + values**2))[..., None, :]) @ right)[..., 0, :]
 
 
-def _with_slopes(space: NoiseSpace, points: np.ndarray) -> tuple[Sight, np.ndarray]:
+def _with_slopes(space: NoiseSpace, points: np.ndarray, steps: np.ndarray) -> tuple[Sight, np.ndarray]:
     """The sight at each point, and the slopes of its residuals and guards, with the noise along the last axis."""
     cases, count, size = points.shape
-    nudges = _STEP * np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
-    sight = look(space, (points[:, :, None] + nudges).reshape(cases, -1, size))
+    nudges = np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
+    sight = look(space, (points[:, :, None] + steps[..., None] * nudges).reshape(cases, -1, size))
     sight = Sight(*(part.reshape(cases, count, len(nudges), *part.shape[2:]) for part in sight))
     values = np.concatenate([sight.residuals, sight.guards], axis=-1).clip(-1e120, 1e120).swapaxes(-1, -2)
     ahead, behind = values[..., 1 : size + 1] - values[..., :1], values[..., :1] - values[..., size + 1 :]
     # A jump on one side is no slope, so where the sides differ much, the gentler one counts.
     gentler = np.where(np.abs(ahead) < np.abs(behind), ahead, behind) * (ahead * behind >= 0)
-    slopes = np.where(np.abs(ahead - behind) < 0.5 * np.abs(ahead + behind), (ahead + behind) / 2, gentler) / _STEP
+    slopes = np.where(np.abs(ahead - behind) < 0.5 * np.abs(ahead + behind), (ahead + behind) / 2, gentler)
     # The distance from the hard evidence is cut off at 0, so there it is the steeper side that is true.
     steeper = np.where(np.abs(ahead) > np.abs(behind), ahead, behind)[..., -1, :]
-    slopes[..., -1, :] = steeper * (values[..., -1, :1] > 0) / _STEP
+    slopes[..., -1, :] = steeper * (values[..., -1, :1] > 0)
+    slopes /= steps[..., None]
     return Sight(*(part[:, :, 0].clip(-1e120, 1e120) if part.ndim > 3 else part[:, :, 0] for part in sight)), slopes
 
 
@@ -122,7 +131,7 @@ def _aims(sight: Sight, slopes: np.ndarray, rng: np.random.Generator) -> tuple[n
     turn = np.arange(count) % 4
     # An observation with heavy tails may be an outlier, so some scouts leave some observations out.
     kept = rng.random((cases, count, residuals)) < np.where(turn == 1, rng.random((cases, count)), 1)[..., None]
-    moves = (np.abs(slopes[..., residuals:, :]) > _STEEP).any(axis=-1)
+    moves = (np.abs(slopes[..., residuals:, :]) > STEEP).any(axis=-1)
     moves[..., -1] = slopes[..., -1, :].any(axis=-1)
     lots = rng.random(moves.shape) * moves
     # One that misses the hard evidence mostly heads for it.

@@ -38,7 +38,8 @@ def look(space: NoiseSpace, points: np.ndarray) -> Sight:
     if any(problem.sites[name].kind == "factor" for name in problem.scored):
         headroom = headroom + np.inf  # it shows no residual
     usable = np.isfinite(log_weight)
-    guards = np.concatenate([by_case(run.guard.values()), violation[..., None]], axis=-1)
+    switches = by_case(guard for each in particles.runs.values() for guard in each.guard.values())
+    guards = np.concatenate([switches, violation[..., None]], axis=-1)
     return Sight(
         np.where(usable & (violation == 0), log_weight, -np.inf),
         np.where(usable, log_weight, -np.finfo(float).max) + headroom,

@@ -21,14 +21,14 @@ _RUNS = 2**17  # for the slices of all cases together, unless that leaves too fe
 _RUNS_PER_ROUND = 2**10  # of the scouts' descent
 _PRIOR_SHARE = 0.25  # of the proposal, which bounds every weight by that of plain importance sampling
 _SAME_PLACE = 20.0  # a patch adds nothing where the proposal is already within this factor of it
-_FEW_VISITS = 5
+FEW_VISITS = 5
 _MATTERS = 1e-4  # a smaller share of the posterior is lost in the error bar
 _ENTROPY = 0.5 * np.log(2 * np.pi * np.e)  # the log density of a usual standard normal draw, negated
 
 
 def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int, harmless: np.ndarray | float) -> np.ndarray:
     """By case: whether a region too small for draws of the prior to visit could hold more than a `harmless` share."""
-    if _can_scout(space):
+    if can_scout(space):
         try:
             ceiling = look(space, _starts(space)).ceiling.max(axis=1)
             return ~(ceiling - log_evidence - np.log(draws) < np.log(harmless))
@@ -39,7 +39,7 @@ def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int, harml
 
 def scout(space: NoiseSpace, is_enough: Callable[[Finds], bool] = lambda _: False) -> "Survey | None":
     """None where there is no noise to move, or far too much of it, or the scouts' first report `is_enough`."""
-    if not _can_scout(space):
+    if not can_scout(space):
         return None
     try:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -67,11 +67,11 @@ def is_missed(log_mass: np.ndarray, log_weight: np.ndarray, log_evidence: np.nda
     """By case and point: it holds a share of the posterior, and draws there are too few or would weigh too much."""
     with np.errstate(invalid="ignore"):
         share, weight = (each - log_evidence[:, None] for each in (log_mass, log_weight))
-        is_seldom = (log_mass - log_weight + np.log(draws) < np.log(_FEW_VISITS)) & (weight > np.log(_FEW_VISITS))
+        is_seldom = (log_mass - log_weight + np.log(draws) < np.log(FEW_VISITS)) & (weight > np.log(FEW_VISITS))
     return (share > np.log(_MATTERS)) & (is_seldom | (weight > np.log(max(draws, 2000) / 20)))
 
 
-def _can_scout(space: NoiseSpace) -> bool:
+def can_scout(space: NoiseSpace) -> bool:
     problem = space.problem
     most = (
         _MOST_DIMENSIONS if problem.structure.batched else 0 if problem.solving.is_piecewise else _MOST_SLOW_DIMENSIONS
@@ -109,15 +109,19 @@ class Survey:
         """At the finds, and then at the patches' peaks."""
         return np.concatenate([self.finds.log_likelihood, self.patches.log_likelihood], axis=1)
 
+    @cached_property
+    def places(self) -> np.ndarray:
+        return np.concatenate([self.finds.points, self.patches.peaks], axis=1)
+
+    @cached_property
+    def log_mass(self) -> np.ndarray:
+        at_finds = np.where(self.finds.is_beside_guard, -np.inf, mass_of(self.finds))
+        return np.concatenate([at_finds, self.patches.log_mass], axis=1)
+
     def missed(self, log_evidence: np.ndarray, draws: int, by_prior: bool = False) -> np.ndarray:
         """Which of those places draws of this proposal miss, or those of the prior."""
-        points = np.concatenate([self.finds.points, self.patches.peaks], axis=1)
-        log_mass = np.concatenate(
-            [np.where(self.finds.is_beside_guard, -np.inf, mass_of(self.finds)), self.patches.log_mass], axis=1
-        )
-        return is_missed(
-            log_mass, self.log_likelihood + (0 if by_prior else self.log_ratio(points)), log_evidence, draws
-        )
+        log_weight = self.log_likelihood + (0 if by_prior else self.log_ratio(self.places))
+        return is_missed(self.log_mass, log_weight, log_evidence, draws)
 
     @cached_property
     def _prior(self) -> StretchedPrior:
