@@ -19,7 +19,7 @@ from ppl_cf.inference.methods import NAMES
 _METHODS = ("auto", *NAMES)
 
 
-class _Parser(argparse.ArgumentParser):
+class _Arguments(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"ppl-cf: {message} (see {self.prog} --help)\n")
 
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="ppl-cf", description="Counterfactuals on Pyro models.")
+    parser = _Arguments(prog="ppl-cf", description="Counterfactuals on Pyro models.")
     parser.add_argument("--version", action="version", version=cf.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("demo", help="walk through the feeder and crow stories").set_defaults(run=_demo)

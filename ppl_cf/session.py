@@ -36,7 +36,7 @@ from ppl_cf.language.terms import (
 from ppl_cf.language.vocabulary import Vocabulary
 from ppl_cf.model.checks.draws import inferred_draws
 from ppl_cf.model.checks.fingerprint import fingerprint
-from ppl_cf.model.posterior_draws import Posterior
+from ppl_cf.model.posterior_draws import PosteriorDraws
 from ppl_cf.model.program import OUT_OF_MEMORY, ModelFailure, Program
 from ppl_cf.model.structure import Structure
 
@@ -49,7 +49,7 @@ class Session:
     """Valid for as long as the model, and all that it reads, stays the same."""
 
     def __init__(
-        self, program: Program, noise: Noise, states: Mapping[str, Sequence[Any]], posterior: Posterior
+        self, program: Program, noise: Noise, states: Mapping[str, Sequence[Any]], posterior: PosteriorDraws
     ) -> None:
         posterior = posterior.drawn(program)
         self.model, self.noise, self.chains = program.model, noise, posterior.chains
@@ -140,7 +140,7 @@ class Session:
 
     def _variant(self, model: Callable[..., Any]) -> Session:
         program = replace(self.structure.program, model=model)
-        variant = Session(program, self.noise, self.states, Posterior(self.structure.draws, self.chains))
+        variant = Session(program, self.noise, self.states, PosteriorDraws(self.structure.draws, self.chains))
         variant.model, variant.structure.draws = self.model, self.structure.draws
         return variant
 

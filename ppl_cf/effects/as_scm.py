@@ -15,7 +15,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ppl_cf.data.rows import number_rows
 from ppl_cf.effects.doses.overlap import DoseOverlap
 from ppl_cf.effects.features.representation import chunks
-from ppl_cf.effects.fitted.population import Population
+from ppl_cf.effects.fitted.population import CovariateMixture
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.tables.covariates import Categorical
 from ppl_cf.effects.tables.doses import Doses
@@ -36,7 +36,7 @@ class FittedStory:
 
     schema: Schema
     posterior: Posterior
-    population: Population
+    population: CovariateMixture
 
     mixing_site = KIND  # any covariates are possible under any kind
 
@@ -111,7 +111,7 @@ class FittedStory:
         return parameters
 
 
-def to_scm(schema: Schema, posterior: Posterior, population: Population) -> SCM:
+def to_scm(schema: Schema, posterior: Posterior, population: CovariateMixture) -> SCM:
     story, outcome = FittedStory(schema, posterior, population), posterior.outcome
     labels = {column.name: column.spellings for column in schema.covariates.columns if isinstance(column, Categorical)}
     if not isinstance(schema.arms, Doses):

@@ -10,7 +10,7 @@ from ppl_cf.effects.tables.doses import Doses
 from ppl_cf.effects.tables.table import Profiles
 
 
-class Comparison(NamedTuple):
+class Contrast(NamedTuple):
     """Rows as a posterior takes them. `pair` holds the mixture of the treatment, and then that of the control."""
 
     x: np.ndarray
@@ -20,14 +20,14 @@ class Comparison(NamedTuple):
     text: str
 
     @classmethod
-    def of_arms(cls, arms: Arms, rows: Profiles, treated: object, control: object) -> "Comparison":
+    def of_arms(cls, arms: Arms, rows: Profiles, treated: object, control: object) -> "Contrast":
         contrast = arms.contrast(treated, control)
         return cls(*rows, np.eye(len(arms))[list(contrast)], arms.describe(contrast))
 
     @classmethod
     def of_doses(
         cls, doses: Doses, rows: Profiles, frame: pd.DataFrame, treated: object, control: object
-    ) -> "Comparison":
+    ) -> "Contrast":
         """Doses that differ by row are looked up in, or matched to, the rows' `frame`."""
         pair, text = doses.read_pair(frame, treated, control)
         return cls(np.vstack([rows.x, *pair]), rows.novelty, rows.weight, np.eye(2), text)

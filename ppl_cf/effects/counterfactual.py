@@ -14,7 +14,7 @@ from torch import Tensor
 from ppl_cf.effects.features.representation import chunks
 from ppl_cf.effects.fitted.noise import in_blocks
 from ppl_cf.effects.fitted.posterior import Posterior, interval
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 from ppl_cf.isolation import isolated
 from ppl_cf.regression.families import Binary, Family
 
@@ -55,7 +55,7 @@ def counterfactual_draws(mechanism: Mechanism, arm: np.ndarray, y: np.ndarray, o
 
 
 def counterfactuals(
-    posterior: Posterior, units: Units, novelty: np.ndarray, other: np.ndarray, prob: float
+    posterior: Posterior, units: TrainingRows, novelty: np.ndarray, other: np.ndarray, prob: float
 ) -> np.ndarray:
     """The mean and the limits of each unit's outcome in arm `other`, as (3, rows)."""
     outcome, limits = posterior.outcome, np.empty((3, len(other)))

@@ -10,8 +10,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ppl_cf.data.frames import as_frame, is_table
-from ppl_cf.effects.tables.roles import Design
-from ppl_cf.effects.tables.table import Profiles, Schema, Units
+from ppl_cf.effects.tables.roles import SamplingDesign
+from ppl_cf.effects.tables.table import Profiles, Schema, TrainingRows
 from ppl_cf.errors import DataError, ModelError, QueryError
 from ppl_cf.isolation import isolated, resolve_seed
 
@@ -21,7 +21,7 @@ class Estimator:
 
     _shown: tuple[str, ...]  # the settings in the repr
     schema_: Schema
-    units_: Units | None  # a model that was saved without its rows has none
+    units_: TrainingRows | None  # a model that was saved without its rows has none
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
@@ -37,7 +37,7 @@ class Estimator:
             )
         return self.schema_
 
-    def _training_units(self) -> Units:
+    def _training_units(self) -> TrainingRows:
         self._schema()
         if self.units_ is None:
             raise DataError(
@@ -63,8 +63,8 @@ class Estimator:
         return pd.DataFrame(index=range(rows))
 
     def _units(
-        self, data: Any, treatment: Any, outcome: Any, design: Design | None = None
-    ) -> tuple[Units, np.ndarray, pd.Index]:
+        self, data: Any, treatment: Any, outcome: Any, design: SamplingDesign | None = None
+    ) -> tuple[TrainingRows, np.ndarray, pd.Index]:
         """Rows with their treatment and outcome, their novelty and their index; for None, the training rows."""
         schema = self._schema()
         if data is not None:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.effects import as_scm, saving
-from ppl_cf.effects.comparison import Comparison
+from ppl_cf.effects.comparison import Contrast
 from ppl_cf.effects.counterfactual import counterfactuals
 from ppl_cf.effects.decisions.methods import DecisionMethods
 from ppl_cf.effects.decisions.ratios import is_ratio, ratio_interval
@@ -24,8 +24,8 @@ from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.fitting.stages import Settings, fit_posterior
 from ppl_cf.effects.tables.doses import Doses, refuse_doses
 from ppl_cf.effects.tables.fingerprint import Fingerprint
-from ppl_cf.effects.tables.roles import Design
-from ppl_cf.effects.tables.table import Profiles, Schema, Units, read_training
+from ppl_cf.effects.tables.roles import SamplingDesign
+from ppl_cf.effects.tables.table import Profiles, Schema, TrainingRows, read_training
 from ppl_cf.errors import QueryError, check_prob
 from ppl_cf.progress import progress
 from ppl_cf.scm import SCM
@@ -131,7 +131,7 @@ class EffectModel(DecisionMethods):
         EffectModel(balance=0.0, seed=0): drug on relief, fitted to 40 rows
         """
         self._settings()
-        schema, units = read_training(X, treatment, outcome, covariates, Design(weights, cluster, propensity))
+        schema, units = read_training(X, treatment, outcome, covariates, SamplingDesign(weights, cluster, propensity))
         posterior = self._fitted(schema, units)
         self.schema_, self.units_, self.posterior_ = schema, units, posterior
         self._digest: Digest | None = None
@@ -330,7 +330,7 @@ class EffectModel(DecisionMethods):
         [5.0]
         """
         check_prob(prob)
-        units, novelty, index = self._units(X, treatment, outcome, Design())
+        units, novelty, index = self._units(X, treatment, outcome, SamplingDesign())
         arms = self.schema_.arms
         if units.dose is not None:
             if treated is None or control is not None:
@@ -532,12 +532,12 @@ class EffectModel(DecisionMethods):
         check_weight("balance", self.balance)
         return Settings(self.family, self.method, self.balance).checked()
 
-    def _fitted(self, schema: Schema, units: Units) -> Posterior:
+    def _fitted(self, schema: Schema, units: TrainingRows) -> Posterior:
         fit = fit_posterior if units.dose is None else fit_doses
         with fitting(self.seed) as rng, progress(None, "Fitting", self.progress_bar) as bar:
             return fit(schema, units, self._settings(), rng, bar)
 
-    def _under(self, data: Any, treatment: Any) -> tuple[Comparison | Profiles, np.ndarray]:
+    def _under(self, data: Any, treatment: Any) -> tuple[Contrast | Profiles, np.ndarray]:
         """The rows, and the mixture for one treatment."""
         arms = self._schema().arms
         if isinstance(arms, Doses):
@@ -548,12 +548,10 @@ class EffectModel(DecisionMethods):
             raise QueryError(f"treatment= takes the label of one arm here, such as {arms.labels[1]!r}.")
         return self._covariates(data), self.posterior_.each_arm[number]
 
-    def _means(self, rows: Comparison | Profiles, mixture: np.ndarray) -> np.ndarray:
+    def _means(self, rows: Contrast | Profiles, mixture: np.ndarray) -> np.ndarray:
         return self.posterior_.means(rows.x, rows.novelty, mixture[None])[0].clip(*self.posterior_.limits(mixture))
 
-    def _intervals(
-        self, rows: Comparison | Profiles, mixture: np.ndarray, prob: float
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _intervals(self, rows: Contrast | Profiles, mixture: np.ndarray, prob: float) -> tuple[np.ndarray, np.ndarray]:
         check_prob(prob)
         _, lower, upper = self.posterior_.intervals(rows.x, rows.novelty, mixture, prob)
         return lower, upper

@@ -11,18 +11,18 @@ from ppl_cf.effects.doses.overlap import DoseOverlap
 from ppl_cf.effects.doses.posterior import DosePosterior
 from ppl_cf.effects.doses.shapes import Shapes
 from ppl_cf.effects.features.representation import Additive, Curve, Ensemble, Kernel, Representation, Surface
-from ppl_cf.effects.features.terms import Factor
+from ppl_cf.effects.features.terms import ShapedCovariate
 from ppl_cf.effects.fitted.noise import CONTEXT, Noise
 from ppl_cf.effects.fitted.outcome import Outcome
 from ppl_cf.effects.fitted.overlap import Overlap
-from ppl_cf.effects.fitted.population import Population
+from ppl_cf.effects.fitted.population import CovariateMixture
 from ppl_cf.effects.fitted.posterior import Correction, History, Posterior
 from ppl_cf.effects.tables.arms import Arms
 from ppl_cf.effects.tables.covariates import Categorical, Covariates, Numeric
 from ppl_cf.effects.tables.doses import Doses
 from ppl_cf.effects.tables.fingerprint import Fingerprint
-from ppl_cf.effects.tables.roles import Design
-from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.effects.tables.roles import SamplingDesign
+from ppl_cf.effects.tables.table import Schema, TrainingRows
 from ppl_cf.regression.families import FAMILIES, Binary, Normal
 from ppl_cf.storage import Fields, FileFormat
 
@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     settings: dict[str, Any]
     schema: Schema
     posterior: Posterior
-    units: Units | None = None
+    units: TrainingRows | None = None
     digest: Digest | None = None
     fingerprint: Fingerprint | None = None
 
@@ -66,7 +66,9 @@ def _unpack_products(fields: Fields) -> Fields:
     if not isinstance(packed := fields["products"], np.ndarray):
         return fields
     rows = packed.tolist()
-    return fields | {"products": [tuple(Factor(int(j), int(s), knot) for j, s, knot in row if j >= 0) for row in rows]}
+    return fields | {
+        "products": [tuple(ShapedCovariate(int(j), int(s), knot) for j, s, knot in row if j >= 0) for row in rows]
+    }
 
 
 FORMAT = FileFormat(
@@ -80,13 +82,13 @@ FORMAT = FileFormat(
         "Correction": Correction,
         "Covariates": Covariates,
         "Curve": Curve,
-        "Design": Design,
+        "Design": SamplingDesign,
         "Digest": Digest,
         "DoseOverlap": DoseOverlap,
         "DosePosterior": DosePosterior,
         "Doses": Doses,
         "Ensemble": Ensemble,
-        "Factor": Factor,
+        "Factor": ShapedCovariate,
         "Fingerprint": Fingerprint,
         "History": History,
         "Kernel": Kernel,
@@ -94,14 +96,14 @@ FORMAT = FileFormat(
         "Numeric": Numeric,
         "Outcome": Outcome,
         "Overlap": Overlap,
-        "Population": Population,
+        "Population": CovariateMixture,
         "Posterior": _Posterior1,
         "Posterior 2": Posterior,
         "Representation": Representation,
         "Schema": Schema,
         "Shapes": Shapes,
         "Surface": Surface,
-        "Units": Units,
+        "Units": TrainingRows,
         **FAMILIES,
     },
     upgrades={

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ppl_cf.effects.fitted.posterior import Posterior
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 
 
 class Scores(NamedTuple):
@@ -21,7 +21,7 @@ class Scores(NamedTuple):
     residuals: np.ndarray
 
     @classmethod
-    def of(cls, posterior: Posterior, units: Units, novelty: np.ndarray) -> "Scores":
+    def of(cls, posterior: Posterior, units: TrainingRows, novelty: np.ndarray) -> "Scores":
         """A known propensity is used as it is, and a fitted one is kept from coming too near to 0."""
         means, overlap = posterior.means(units.x, novelty, posterior.each_arm), posterior.overlap
         if units.propensity is None:
@@ -36,7 +36,7 @@ class Scores(NamedTuple):
         return self.means + self.representers * self.residuals
 
 
-class Estimate(NamedTuple):
+class AverageScore(NamedTuple):
     """A mean with its standard error and the limits of a confidence interval."""
 
     mean: float
@@ -48,19 +48,19 @@ class Estimate(NamedTuple):
         return self.mean
 
 
-def mean_score(values: np.ndarray, units: Units, prob: float) -> Estimate:
+def mean_score(values: np.ndarray, units: TrainingRows, prob: float) -> AverageScore:
     """The weighted mean of a value for each row, with a confidence interval from its sandwich variance."""
     shares, degrees = units.weights() / units.weights().sum(), freedom(units)
     mean = float(shares @ values)
     sd = float(np.sqrt((_by_cluster(shares * (values - mean), units) ** 2).sum() * (1 + 1 / degrees)))
     margin = float(stdtrit(degrees, (1 + prob) / 2)) * sd
-    return Estimate(mean, sd, mean - margin, mean + margin)
+    return AverageScore(mean, sd, mean - margin, mean + margin)
 
 
-def freedom(units: Units) -> float:
+def freedom(units: TrainingRows) -> float:
     """The degrees of freedom of a mean: one less than the effective number of clusters, or of rows."""
     return max(units.weights().sum() ** 2 / (_by_cluster(units.weights(), units) ** 2).sum() - 1, 1)
 
 
-def _by_cluster(values: np.ndarray, units: Units) -> np.ndarray:
+def _by_cluster(values: np.ndarray, units: TrainingRows) -> np.ndarray:
     return values if units.cluster is None else np.bincount(units.cluster, values)

@@ -23,7 +23,7 @@ from ppl_cf.explanation.setting import (
     upstream,
     usual_values,
 )
-from ppl_cf.explanation.witnesses import Search, Trials
+from ppl_cf.explanation.witnesses import Trials, WitnessSearch
 from ppl_cf.inference.abduction import Abduction, probability_rows
 from ppl_cf.inference.hidden_noise import undetermined
 from ppl_cf.inference.task import Request
@@ -116,7 +116,7 @@ def find_causes(
     units, weights = units.take(holds), units.weights[holds] / units.weights.sum()
     with progress(0, "causes", request.progress_bar) as bar:
         most_runs = affordable_runs(structure, sites, MAX_VISITS)
-        search = Search(units, question.target, frozenset(effects), children, options, most_runs, bar)
+        search = WitnessSearch(units, question.target, frozenset(effects), children, options, most_runs, bar)
         found = search.witnesses(max_size)
 
     verdicts = _verdicts(session, search, found, weights)
@@ -215,7 +215,7 @@ def _check_determined(posterior: Abduction) -> None:
         raise undetermined(names)
 
 
-def _verdicts(session: Session, search: Search, found: Sequence[Trials], weights: np.ndarray) -> pd.DataFrame:
+def _verdicts(session: Session, search: WitnessSearch, found: Sequence[Trials], weights: np.ndarray) -> pd.DataFrame:
     """A row for each cause, with its likeliest witness as the values that were, and that might have been."""
     order = {name: at for at, name in enumerate(session.structure.sites)}
     proofs: dict[tuple[str, ...], list[tuple[float, Trials]]] = {}

@@ -42,7 +42,7 @@ class Trials(NamedTuple):
 
 
 @dataclass
-class Search:
+class WitnessSearch:
     """For the units in which the event holds."""
 
     units: Units

@@ -12,7 +12,7 @@ from ppl_cf.errors import DataError, ModelError, listing
 from ppl_cf.graphs.diagram import read_graph
 from ppl_cf.isolation import isolated
 from ppl_cf.learning.check import Check
-from ppl_cf.learning.model import DRAW, LearnedModel, Variable
+from ppl_cf.learning.model import DRAW, LearnedColumn, LearnedModel
 from ppl_cf.learning.scoring import Scorer
 from ppl_cf.learning.table import as_matrix, complete_rows, frame_with, read_column
 from ppl_cf.progress import progress
@@ -47,7 +47,7 @@ def learn(graph: str | nx.DiGraph, data: Any, seed: int, progress_bar: bool) -> 
                 rows = rng.choice(rows, MAX_ROWS, replace=False)
             matrix, counts = as_matrix(table, parents, rows).numpy(), [len(columns[each].labels) for each in parents]
             fit = fit_column(matrix, column.values[rows], rng, counts, len(column.labels), column.is_ordered)
-            variables.append(Variable(name, parents, column.labels, fit.regression, *_range(column.values)))
+            variables.append(LearnedColumn(name, parents, column.labels, fit.regression, *_range(column.values)))
             scores.append(scorer.score(variables[-1], rows, list(torch.from_numpy(fit.held_out))))
             bar.update()
     return LearnedModel(tuple(variables), Check(tuple(scores)), tuple(name for name in frame if name not in table))

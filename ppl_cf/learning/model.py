@@ -18,7 +18,7 @@ _MOST_NOTES = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class LearnedColumn:
     """A column, and what was learned of it."""
 
     name: str
@@ -33,7 +33,7 @@ class Variable:
 class LearnedModel:
     """One site for each column, after one that picks a posterior draw of all the mechanisms."""
 
-    variables: tuple[Variable, ...]
+    variables: tuple[LearnedColumn, ...]
     check: Check  # on the table that it was learned from
     unused_columns: tuple[str, ...]  # of that table; evidence may hold them too
 
@@ -47,7 +47,7 @@ class LearnedModel:
             values[variable.name] = self._sample(variable, variable.regression.distribution(parents, draw), draw)
         return values
 
-    def _sample(self, variable: Variable, distribution: Any, draw: torch.Tensor) -> torch.Tensor:
+    def _sample(self, variable: LearnedColumn, distribution: Any, draw: torch.Tensor) -> torch.Tensor:
         """Make a column's site, and give the value that its children read."""
         return pyro.sample(variable.name, distribution)
 

@@ -17,7 +17,7 @@ from ppl_cf.data.frames import as_frame, as_series, is_table, name_key
 from ppl_cf.errors import listing
 from ppl_cf.language.question import Given, Question
 from ppl_cf.language.states import SpeltStates
-from ppl_cf.learning.model import LearnedModel, Variable
+from ppl_cf.learning.model import LearnedColumn, LearnedModel
 from ppl_cf.learning.table import MAX_LABELS
 from ppl_cf.model.distributions import finite
 from ppl_cf.regression.families import Binary, Ordered, Unordered
@@ -31,7 +31,7 @@ class WithNewValues(LearnedModel):
 
     new: Mapping[str, tuple[Any, ...]]
 
-    def _sample(self, variable: Variable, distribution: Any, draw: Tensor) -> Tensor:
+    def _sample(self, variable: LearnedColumn, distribution: Any, draw: Tensor) -> Tensor:
         if variable.name not in self.new:
             return super()._sample(variable, distribution, draw)
         known = finite.count_categories(distribution)
@@ -79,7 +79,7 @@ def allowing(model: LearnedModel, given: Given) -> LearnedModel:
     return WithNewValues(model.variables, model.check, model.unused_columns, new) if new else model
 
 
-def _count_values(variable: Variable) -> int:
+def _count_values(variable: LearnedColumn) -> int:
     """How many values a column lists, or 0 if it lists none."""
     match variable.regression.family:
         case Binary():

@@ -4,8 +4,8 @@ import os
 
 from ppl_cf.inference.hidden_noise import Noise
 from ppl_cf.learning.check import Check, Dependence, Score
-from ppl_cf.learning.model import LearnedModel, Variable
-from ppl_cf.regression.bases import Network, Products, Waves
+from ppl_cf.learning.model import LearnedColumn, LearnedModel
+from ppl_cf.regression.bases import NetworkBasis, Products, Waves
 from ppl_cf.regression.families import FAMILIES
 from ppl_cf.regression.inputs import Inputs
 from ppl_cf.regression.regression import Regression
@@ -13,7 +13,7 @@ from ppl_cf.storage import FileFormat
 
 _RECORDS = {
     "model": LearnedModel,
-    "variable": Variable,
+    "variable": LearnedColumn,
     "check": Check,
     "score": Score,
     "dependence": Dependence,
@@ -21,7 +21,7 @@ _RECORDS = {
     "inputs": Inputs,
     "products": Products,
     "waves": Waves,
-    "network": Network,
+    "network": NetworkBasis,
 }
 _FORMAT = FileFormat("ppl_cf.SCM", writer="SCM.save", version=1, records=_RECORDS | FAMILIES)
 

@@ -12,7 +12,7 @@ from ppl_cf.errors import DataError
 from ppl_cf.graphs.diagram import Diagram
 from ppl_cf.isolation import isolated
 from ppl_cf.learning.check import Check, Dependence, Score
-from ppl_cf.learning.model import LearnedModel, Variable
+from ppl_cf.learning.model import LearnedColumn, LearnedModel
 from ppl_cf.learning.table import as_matrix, complete_rows, read_like
 from ppl_cf.regression.families import Family, Hurdle, Unordered, Warped
 
@@ -30,7 +30,7 @@ class Scorer:
         self.columns, self.diagram, self.rng = columns, Diagram(parents), np.random.default_rng(0)
         self.curves = {name: _curves(values, name in labelled) for name, values in columns.items()}
 
-    def score(self, variable: Variable, rows: np.ndarray, parameters: Sequence[Tensor]) -> Score:
+    def score(self, variable: LearnedColumn, rows: np.ndarray, parameters: Sequence[Tensor]) -> Score:
         """Given the family's parameters at some rows."""
         name, family, count = variable.name, variable.regression.family, len(rows)
         left_out = len(self.columns[name]) - len(complete_rows(self.columns, (name, *variable.parents)))

@@ -19,26 +19,26 @@ GUIDE_DRAWS = 512  # they are independent, so the error of a mean is under a twe
 
 
 @dataclass(frozen=True)
-class Posterior:
+class PosteriorDraws:
     """Draws by site, with their chains laid end to end; or a guide to draw them from."""
 
     draws: Arrays
     chains: int = 1
     guide: Callable[..., Any] | None = None
 
-    def drawn(self, program: Program) -> "Posterior":
+    def drawn(self, program: Program) -> "PosteriorDraws":
         """With draws from the guide as it is now, if there is one."""
-        return self if self.guide is None else Posterior(_from_guide(replace(program, model=self.guide)))
+        return self if self.guide is None else PosteriorDraws(_from_guide(replace(program, model=self.guide)))
 
 
-def read_posterior(program: Program, samples: Any, guide: Callable[..., Any] | None, chains: int) -> Posterior:
+def read_posterior(program: Program, samples: Any, guide: Callable[..., Any] | None, chains: int) -> PosteriorDraws:
     """A private copy of the draws, checked to be of one length."""
     if not isinstance(chains, Integral) or chains < 1:
         raise ModelError(f"num_chains must be a whole number from 1; got {chains!r}.")
     if guide is not None and (samples is not None or not callable(guide)):
         raise ModelError("guide must be a fitted Pyro guide, such as AutoNormal(model), without posterior_samples.")
     if samples is None:
-        return Posterior({}, guide=guide)
+        return PosteriorDraws({}, guide=guide)
     by_site, has_chains = _by_site(samples)
     draws = {name: _as_array(name, values) for name, values in by_site.items()}
     if has_chains or _has_chain_axis(program, draws, chains):
@@ -54,7 +54,7 @@ def read_posterior(program: Program, samples: Any, guide: Callable[..., Any] | N
         )
     if next(iter(lengths.values())) % chains:
         raise ModelError(f"num_chains={chains} does not divide the number of draws. Lay whole chains end to end.")
-    return Posterior(draws, int(chains))
+    return PosteriorDraws(draws, int(chains))
 
 
 def _by_site(samples: Any) -> tuple[Mapping[str, Any], bool]:

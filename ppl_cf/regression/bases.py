@@ -35,7 +35,7 @@ class Waves:
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class NetworkBasis:
     """A fitted hidden layer, and its derivatives by its own weights, which carry the doubt about those."""
 
     inputs: Products
@@ -50,4 +50,4 @@ class Network:
         return torch.cat([units, ((1 - units.square())[..., None] * inputs[..., None, :]).flatten(-2)], dim=-1)
 
 
-Basis = Products | Waves | Network
+Basis = Products | Waves | NetworkBasis

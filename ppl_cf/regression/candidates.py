@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ppl_cf.regression.bases import Network, Products
+from ppl_cf.regression.bases import NetworkBasis, Products
 from ppl_cf.regression.inputs import Inputs
-from ppl_cf.regression.laplace import Posterior
+from ppl_cf.regression.laplace import LaplacePosterior
 from ppl_cf.regression.network import grow_network
-from ppl_cf.regression.terms import Term, Terms
+from ppl_cf.regression.terms import BasisTerm, Terms
 
 _COST = 3.0  # in nats, of any term. The number of its rivals adds to that, and so does its size
 _COST_PER_FEATURE = 0.02
@@ -23,7 +23,7 @@ _ROWS_FOR_SLOPES, _ROWS_FOR_NETWORK = 500, 5000
 class Ladder(NamedTuple):
     """Terms from smooth to rough. After the first `eager`, each is scored only if the one before showed promise."""
 
-    terms: list[Term]
+    terms: list[BasisTerm]
     eager: int = 1
 
 
@@ -32,42 +32,42 @@ class Candidates:
 
     def __init__(self, inputs: Inputs, parents: torch.Tensor) -> None:
         self.terms, self.coordinates = Terms(inputs), inputs(parents)
-        terms, self._features = self.terms, dict[Term, np.ndarray]()
+        terms, self._features = self.terms, dict[BasisTerm, np.ndarray]()
         self.held = self.coordinates[:, 1 : 1 + terms.size].numpy()
         self.parents: list[int] = np.unique(terms.parent[terms.varies]).tolist()
         self.curved = {int(terms.parent[at]) for at in range(terms.size) if len(np.unique(self.held[:, at])) > 2}
         self._interactions = cache(lambda pair: list(terms.interactions(*pair)))
         self._smooth_in = cache(terms.smooth_in)
 
-    def features(self, term: Term) -> np.ndarray:
+    def features(self, term: BasisTerm) -> np.ndarray:
         """By feature and row."""
         if term not in self._features:
             self._features[term] = np.ascontiguousarray(term.basis(self.coordinates).numpy().T)
         return self._features[term]
 
     @cached_property
-    def surfaces(self) -> list[Term]:
+    def surfaces(self) -> list[BasisTerm]:
         """Smooth terms in all the parents at once."""
         return self.terms.smooth_in(self.parents)
 
-    def cost(self, term: Term) -> float:
+    def cost(self, term: BasisTerm) -> float:
         return _COST + 0.5 * np.log(len(self.parents)) + _COST_PER_FEATURE * len(term.basis)
 
     @cached_property
-    def _lines(self) -> dict[bool, list[Term]]:
+    def _lines(self) -> dict[bool, list[BasisTerm]]:
         """Each parent's lines, on each of its scales; by whether they go on beyond the margins."""
         terms = self.terms
         sets = [terms.of([parent], mask) for parent in self.parents for mask in (terms.is_plain, terms.is_even)]
         distinct = dict.fromkeys(tuple(each) for each in (*sets, np.flatnonzero(terms.is_even)))
         return {go_on: [terms.lines(each, go_on) for each in distinct] for go_on in (False, True)}
 
-    def simple(self, posterior: Posterior, parameter: int, is_main: bool) -> list[Ladder]:
+    def simple(self, posterior: LaplacePosterior, parameter: int, is_main: bool) -> list[Ladder]:
         """Terms in one parent, and for a main predictor the products of two."""
         terms = self._lines[is_main] + (self._products(posterior, parameter) if is_main else [])
         curves = [Ladder(self._smooth_in((parent,)), eager=3 if is_main else 1) for parent in sorted(self.curved)]
         return [Ladder([term]) for term in terms] + curves
 
-    def _products(self, posterior: Posterior, parameter: int) -> list[Term]:
+    def _products(self, posterior: LaplacePosterior, parameter: int) -> list[BasisTerm]:
         scores, parent = posterior.scores[parameter], self.terms.parent
         pulls = (self.held.T * scores) @ self.held
         screening = pulls**2 / ((self.held.T**2 * scores**2) @ self.held**2 + 1e-12)
@@ -92,7 +92,7 @@ class Candidates:
         strength = np.bincount(self.terms.parent, (slopes**2).mean(axis=0))
         return sorted(self.parents, key=lambda parent: -strength[parent])
 
-    def slopes(self, posterior: Posterior, parameter: int) -> np.ndarray:
+    def slopes(self, posterior: LaplacePosterior, parameter: int) -> np.ndarray:
         """The slope of a predictor along each even coordinate, at some of the rows."""
         with torch.enable_grad():
             held = torch.from_numpy(self.held[:_ROWS_FOR_SLOPES]).requires_grad_()
@@ -104,7 +104,7 @@ class Candidates:
             slopes[:, at] += slopes[:, at - 1]
         return slopes * self.terms.is_even
 
-    def network(self, posterior: Posterior, parameter: int, rng: np.random.Generator) -> Term | None:
+    def network(self, posterior: LaplacePosterior, parameter: int, rng: np.random.Generator) -> BasisTerm | None:
         """A network that could do the work of all a predictor's optional terms; None if lines alone do better."""
         rows, terms = slice(_ROWS_FOR_NETWORK), self.terms
         precision = posterior.information[parameter, parameter, rows] + 1e-12
@@ -124,4 +124,8 @@ class Candidates:
             found.append((layer.evidence, inputs, layer.inner))
         _, inputs, inner = max(found, key=lambda each: each[0])
         assert isinstance(inputs.basis, Products)
-        return Term(Network(inputs.basis, torch.from_numpy(inner.T.copy())), inputs.parents) if len(inner) else None
+        return (
+            BasisTerm(NetworkBasis(inputs.basis, torch.from_numpy(inner.T.copy())), inputs.parents)
+            if len(inner)
+            else None
+        )

@@ -9,7 +9,7 @@ from scipy.special import logit
 from ppl_cf.regression.candidates import Candidates
 from ppl_cf.regression.families import Binary, Count, Family, Ordered, Unordered
 from ppl_cf.regression.scales import cost_of, is_natural, normalising_warp, promising_warps, warped
-from ppl_cf.regression.search import Search
+from ppl_cf.regression.search import TermSearch
 from ppl_cf.regression.support import log_odds
 
 _MOST_GRADES = 12  # whole numbers up to this may be grades on a scale
@@ -95,12 +95,14 @@ def point_mass(values: np.ndarray) -> float | None:
     return 0.0 if distinct[0] == 0 and counts[0] > 2 * np.median(counts) else None
 
 
-def best_searches(options: list[Option], start: Callable[[Family], Search], rng: np.random.Generator) -> list[Search]:
+def best_searches(
+    options: list[Option], start: Callable[[Family], TermSearch], rng: np.random.Generator
+) -> list[TermSearch]:
     """The finished search with the most evidence, and perhaps a close rival of the same family."""
-    scores: dict[Search, float] = {}
+    scores: dict[TermSearch, float] = {}
     costs = {option.family: option.cost for option in options}
 
-    def enter(search: Search | None) -> None:
+    def enter(search: TermSearch | None) -> None:
         if search:
             scores[search] = search.posterior.evidence() - costs[search.posterior.family]
 

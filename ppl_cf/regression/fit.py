@@ -14,10 +14,10 @@ from ppl_cf.regression.bases import Basis
 from ppl_cf.regression.candidates import Candidates
 from ppl_cf.regression.families import Binary, Family, Hurdle, Warp, Warped
 from ppl_cf.regression.inputs import Inputs, read_inputs, rounded
-from ppl_cf.regression.laplace import Posterior
+from ppl_cf.regression.laplace import LaplacePosterior
 from ppl_cf.regression.regression import Regression
 from ppl_cf.regression.scales import dequantised, reined_in
-from ppl_cf.regression.search import Search
+from ppl_cf.regression.search import TermSearch
 from ppl_cf.regression.support import log_odds
 from ppl_cf.regression.terms import Terms
 
@@ -98,8 +98,8 @@ class _Rows:
         def values_for(family: Family) -> np.ndarray:
             return reined_in(smoothed, family) if smoothed is not None and isinstance(family, Warped) else self.values
 
-        def start(family: Family) -> Search:
-            return Search(family, self.candidates, values_for(family)[:_ROWS_SEARCHED])
+        def start(family: Family) -> TermSearch:
+            return TermSearch(family, self.candidates, values_for(family)[:_ROWS_SEARCHED])
 
         shares = _shares(choice.best_searches(options, start, self.rng))
         search = next(iter(shares))
@@ -123,13 +123,13 @@ class _Rows:
             limits[at] = np.quantile([each[at] for each in fitted], [0.001, 0.999]) + np.array([-_SLACK, _SLACK])
         return _Part(_spanned(family, self.values), weights, np.asarray(shifts), limits)
 
-    def _on_all_rows(self, search: Search, values: np.ndarray) -> Posterior:
+    def _on_all_rows(self, search: TermSearch, values: np.ndarray) -> LaplacePosterior:
         """The search's fit, with its doubts. They add variance, and leave the mode where it is."""
         posterior, doubts = search.posterior, search.doubts()
         if len(values) > _ROWS_SEARCHED:
             features = Candidates(self.inputs, self.parents).features
             blocks = [replace(block, features=features(block.term)) for block in posterior.blocks + doubts]
-            posterior, doubts = Posterior(posterior.family, values, blocks, posterior.offsets), []
+            posterior, doubts = LaplacePosterior(posterior.family, values, blocks, posterior.offsets), []
             posterior.settle(tolerance=1.0)
         posterior.arrange(posterior.blocks + doubts)
         return posterior
@@ -141,7 +141,7 @@ class _Rows:
         return np.stack([half, -half], axis=1).reshape(2 * pairs, count)
 
 
-def _shares(rivals: list[Search]) -> dict[Search, int]:
+def _shares(rivals: list[TermSearch]) -> dict[TermSearch, int]:
     """How many pairs of draws go to each."""
     chances = softmax([search.posterior.evidence() / _TEMPERATURE for search in rivals])
     pairs = np.diff(np.round(DRAWS // 2 * chances.cumsum()), prepend=0)

@@ -9,7 +9,7 @@ import torch
 from scipy import linalg
 
 from ppl_cf.regression.families import Family
-from ppl_cf.regression.terms import Term
+from ppl_cf.regression.terms import BasisTerm
 
 _MOST_STEPS, _MOST_HALVINGS = 25, 12
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-14, 1e5  # of a term's weights: the Hessian stays invertible between them
@@ -20,7 +20,7 @@ class Block:
     """A term in the predictor of one parameter. Unless it `is_fixed`, the evidence sets its prior variance."""
 
     parameter: int
-    term: Term
+    term: BasisTerm
     features: np.ndarray  # by feature and row
     variance: float = 1.0
     is_fixed: bool = False
@@ -33,7 +33,7 @@ class Block:
             self.weights = np.zeros(len(self.features))
 
 
-class Posterior:
+class LaplacePosterior:
     """Fisher scoring for the weights, with MacKay's updates of the prior variances in between."""
 
     def __init__(self, family: Family, values: np.ndarray, blocks: list[Block], offsets: np.ndarray) -> None:
@@ -48,7 +48,7 @@ class Posterior:
         self._lay_out(blocks)
         self._expand()
 
-    def refitted(self, blocks: list[Block]) -> "Posterior":
+    def refitted(self, blocks: list[Block]) -> "LaplacePosterior":
         """A copy with other blocks, whose weights are set to come as close as they can to the present fit."""
         other = copy.copy(self)
         other._lay_out(blocks)

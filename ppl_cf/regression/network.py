@@ -12,7 +12,7 @@ _INNER_PRECISION = 1.0  # to start with, a unit bends over about one standard de
 _OUTER_PRECISION = 0.25
 
 
-class Layer(NamedTuple):
+class HiddenLayer(NamedTuple):
     """The units' weights by unit and input, the weights of the lines and then of the units, and the log evidence."""
 
     inner: np.ndarray
@@ -22,7 +22,7 @@ class Layer(NamedTuple):
 
 def grow_network(
     inputs: np.ndarray, lines: np.ndarray, target: np.ndarray, precision: np.ndarray, rng: np.random.Generator
-) -> Layer:
+) -> HiddenLayer:
     """Add tanh units to some lines for as long as the evidence rises. Arrays are by feature and row."""
     problem = _LeastSquares(inputs, lines, target, precision)
     best = layer = problem.polish(np.zeros((0, len(inputs))), np.zeros(len(lines)))
@@ -50,14 +50,14 @@ class _LeastSquares:
         penalty = self.inner_precision * (inner**2).sum() + _OUTER_PRECISION * outer @ outer
         return units, residuals, 0.5 * (residuals @ residuals + penalty)
 
-    def next_unit(self, layer: Layer, rng: np.random.Generator) -> np.ndarray:
+    def next_unit(self, layer: HiddenLayer, rng: np.random.Generator) -> np.ndarray:
         units, residuals, _ = self._expand(layer.inner, layer.outer)
         tries = rng.standard_normal((_TRIES, len(self.inputs))) * 1.5 / np.sqrt(len(self.inputs))
         known, new = np.vstack([self.lines, units * self.root]), np.tanh(tries @ self.inputs) * self.root
         new -= np.linalg.solve(known @ known.T + _OUTER_PRECISION * np.eye(len(known)), known @ new.T).T @ known
         return tries[((new @ residuals) ** 2 / ((new**2).sum(axis=1) + _OUTER_PRECISION)).argmax()]
 
-    def polish(self, inner: np.ndarray, outer: np.ndarray) -> Layer:
+    def polish(self, inner: np.ndarray, outer: np.ndarray) -> HiddenLayer:
         """Levenberg-Marquardt steps towards the mode."""
         prior = np.repeat([_OUTER_PRECISION, self.inner_precision], [outer.size, inner.size])
         (units, residuals, loss), damping = self._expand(inner, outer), 1e-4
@@ -80,4 +80,4 @@ class _LeastSquares:
         # MacKay's update of the prior, for the next unit, with a few imagined weights to steady it.
         used = (1 - prior * np.linalg.inv(hessian).diagonal())[outer.size :].sum()
         self.inner_precision = (used + 4) / ((inner**2).sum() + 4 / _INNER_PRECISION)
-        return Layer(inner, outer, occam - loss)
+        return HiddenLayer(inner, outer, occam - loss)

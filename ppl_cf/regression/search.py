@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl_cf.regression.candidates import Candidates, Ladder
 from ppl_cf.regression.families import Family, Warped
-from ppl_cf.regression.laplace import Block, Posterior
+from ppl_cf.regression.laplace import Block, LaplacePosterior
 from ppl_cf.regression.scales import is_natural
 
 _MOST_ROUNDS = 6
@@ -47,7 +47,7 @@ class Offer(NamedTuple):
         return float(self.variances[allowed][-1])
 
 
-class Search:
+class TermSearch:
     """Greedy search. Each round scores the candidates against the present fit, and adds the best.
 
     It starts with the terms in one parent and their products, lest a joint term take their place.
@@ -70,7 +70,7 @@ class Search:
             lines = terms.lines(np.flatnonzero(terms.is_plain if family.is_linear else terms.is_even), go_on=True)
             least = min(_LINE_VARIANCE * len(values) / len(lines.basis), _ENOUGH_VARIANCE)
             blocks += [Block(at, lines, candidates.features(lines), least_variance=least) for at in self.main]
-        self.posterior = Posterior(family, values, blocks, offsets)
+        self.posterior = LaplacePosterior(family, values, blocks, offsets)
         self.posterior.settle(_ROUGH)
         self.has_choices = bool(candidates.parents) and len(self.main) <= _MOST_SEARCHED
         # What the main predictors have yet to explain would look like spread or skew, so they go first.
@@ -160,7 +160,7 @@ class Search:
         if len(posterior.blocks) < count:
             posterior.settle(_ROUGH if keeps_shapes else _FINE)
 
-    def with_network(self, rng: np.random.Generator) -> "Search | None":
+    def with_network(self, rng: np.random.Generator) -> "TermSearch | None":
         """A rival in which a network takes the place of the first predictor's curves and products."""
         posterior, candidates = self.posterior, self.candidates
         if len(self.main) > 1 or not candidates.curved or not (term := candidates.network(posterior, 0, rng)):

@@ -22,7 +22,7 @@ _FAINT = 0.003  # a direction is dropped if the fit's squared slope along it is 
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class BasisTerm:
     """Features whose weights are independent normals with one variance."""
 
     basis: Basis
@@ -45,46 +45,48 @@ class Terms:
     def of(self, parents: Collection[int], mask: np.ndarray) -> np.ndarray:
         return np.flatnonzero(mask & np.isin(self.parent, list(parents)))
 
-    def products(self, pairs: Sequence[tuple[int, int]]) -> Term:
+    def products(self, pairs: Sequence[tuple[int, int]]) -> BasisTerm:
         """For pairs of places in what `Inputs` returns."""
         left, right = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T
         parents = frozenset(int(self.parent[(at - 1) % self.size]) for pair in pairs for at in pair if at)
-        return Term(Products(left, right), parents)
+        return BasisTerm(Products(left, right), parents)
 
-    def constant(self) -> Term:
+    def constant(self) -> BasisTerm:
         return self.products([(0, 0)])
 
-    def lines(self, coordinates: Sequence[int] | np.ndarray, go_on: bool = False) -> Term:
+    def lines(self, coordinates: Sequence[int] | np.ndarray, go_on: bool = False) -> BasisTerm:
         """A slope for each of some coordinates, which can go on beyond the margins."""
         return self.products([(0, 1 + at + self.size * go_on) for at in coordinates])
 
-    def beyond(self) -> Term:
+    def beyond(self) -> BasisTerm:
         """A change of slope beyond the margins, where there are no data to speak of it."""
         return self.products(
             [(0, 1 + int(at) + 2 * self.size) for at in np.flatnonzero(~self.is_tamed & ~self.is_label)]
         )
 
-    def interactions(self, first: int, second: int) -> Iterator[Term]:
+    def interactions(self, first: int, second: int) -> Iterator[BasisTerm]:
         """The product of two parents, as they are and on their even scales."""
         scales = ((self.of([first], mask), self.of([second], mask)) for mask in (self.is_plain, self.is_even))
         for pairs in dict.fromkeys(tuple((a + 1, b + 1) for a in left for b in right) for left, right in scales):
             if len(pairs) <= _MOST_COLUMNS:
                 yield self.products(pairs)
 
-    def smooth(self, directions: np.ndarray) -> list[Term]:
+    def smooth(self, directions: np.ndarray) -> list[BasisTerm]:
         """Gaussian processes along some directions (by coordinate and direction), from the smoothest on."""
         count, parents = directions.shape[1], frozenset(self.parent[directions.any(axis=1)].tolist())
         terms = []
         for length, size in _WAVES[min(count, 3)]:
             points, amplitudes = _spectrum(count, size)
             frequencies = np.vstack([np.repeat([0, np.pi / 2], size), np.tile(directions @ points.T / length, 2)])
-            terms.append(Term(Waves(torch.from_numpy(frequencies), torch.from_numpy(np.tile(amplitudes, 2))), parents))
+            terms.append(
+                BasisTerm(Waves(torch.from_numpy(frequencies), torch.from_numpy(np.tile(amplitudes, 2))), parents)
+            )
         return terms
 
-    def smooth_in(self, parents: Collection[int]) -> list[Term]:
+    def smooth_in(self, parents: Collection[int]) -> list[BasisTerm]:
         return self.smooth(np.eye(self.size)[:, self.of(parents, self.is_even)])
 
-    def along_slopes(self, slopes: np.ndarray, held: np.ndarray) -> list[list[Term]]:
+    def along_slopes(self, slopes: np.ndarray, held: np.ndarray) -> list[list[BasisTerm]]:
         """Smooth terms in the direction where a fit changes most, and in all where it does; given by row."""
         strengths, directions = np.linalg.eigh(slopes.T @ slopes)
         if strengths[-1] <= 0:

@@ -16,7 +16,7 @@ import ppl_cf as cf
 from ppl_cf.data.columns import labels, numbers, numbers_if_any, positions
 from ppl_cf.data.frames import as_frame, read_csv
 from ppl_cf.data.rows import number_rows
-from ppl_cf.effects.table import read_training
+from ppl_cf.effects.tables.table import read_training
 
 LIBRARIES = {
     "arrow": pa.table,

@@ -12,11 +12,11 @@ from ppl_cf.effects.decisions.evaluation import evaluate
 from ppl_cf.effects.decisions.groups import group_rows
 from ppl_cf.effects.decisions.sensitivity import Moments, Sensitivity
 from ppl_cf.effects.scores import Scores
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 
 
 def units_of(y, arm=None, **design):
-    return Units(np.zeros((1, len(y))), np.zeros(len(y), dtype=int) if arm is None else arm, y, **design)
+    return TrainingRows(np.zeros((1, len(y))), np.zeros(len(y), dtype=int) if arm is None else arm, y, **design)
 
 
 def checked(predicted, scores, sign=1, **design):

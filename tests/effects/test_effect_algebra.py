@@ -10,9 +10,9 @@ from scipy.special import softmax
 from scipy.stats import multivariate_normal, norm
 
 from ppl_cf.effects.counterfactual import counterfactual_draws
-from ppl_cf.effects.features.terms import Factor
+from ppl_cf.effects.features.terms import ShapedCovariate
 from ppl_cf.effects.fitting.variational import Heads
-from ppl_cf.effects.searching.blocks import Block
+from ppl_cf.effects.searching.blocks import HeadBlock
 from ppl_cf.effects.searching.gram import Columns, Gram, Layer, head_loadings
 from ppl_cf.effects.searching.rows import decorrelated
 from ppl_cf.effects.searching.sampler import AMPLITUDES, Sampler, State
@@ -46,7 +46,7 @@ def beside_constant(features, scales):
 
 
 def pool(products):
-    return Pool([(Factor(j, 0),) for j in range(products)], [1.5] * products, 3, np.full((1, products), 1e9))
+    return Pool([(ShapedCovariate(j, 0),) for j in range(products)], [1.5] * products, 3, np.full((1, products), 1e9))
 
 
 def assert_frequencies(visits, exact):
@@ -106,7 +106,7 @@ def test_slots_visit_each_set_of_terms_as_often_as_its_posterior():
 
 def test_a_block_takes_each_amplitude_as_often_as_its_posterior():
     arm, profile = np.zeros(ROWS, int), np.array([1.0, 0.5])
-    block = Block("block", np.array([2, 3]), profile[None], cost=0.5, price=0.5)
+    block = HeadBlock("block", np.array([2, 3]), profile[None], cost=0.5, price=0.5)
     scores = [
         dense_evidence(beside_constant([2, 3], a * profile), arm) - 1 - np.log(len(AMPLITUDES)) for a in AMPLITUDES
     ]

@@ -7,7 +7,7 @@ from scipy.stats import ttest_ind
 
 import ppl_cf as cf
 from ppl_cf.effects.scores import Scores, mean_score
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 
 
 def fit(frame, **design):
@@ -60,5 +60,5 @@ def test_a_known_propensity_removes_confounding_that_no_covariate_explains():
 
 def test_the_mean_of_copied_rows_is_no_surer_than_that_of_the_originals():
     values = np.random.default_rng(0).normal(size=25)
-    units = Units(np.zeros((1, 75)), np.zeros(75), np.zeros(75), cluster=np.tile(np.arange(25), 3))
+    units = TrainingRows(np.zeros((1, 75)), np.zeros(75), np.zeros(75), cluster=np.tile(np.arange(25), 3))
     assert mean_score(np.tile(values, 3), units, 0.9).sd == pytest.approx(values.std(ddof=1) / 5)

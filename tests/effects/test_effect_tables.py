@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ppl_cf as cf
 from ppl_cf.effects.tables.fingerprint import Fingerprint
-from ppl_cf.effects.tables.roles import Design
+from ppl_cf.effects.tables.roles import SamplingDesign
 from ppl_cf.effects.tables.table import read_training
 
 rng, ROWS = np.random.default_rng(0), 120
@@ -26,7 +26,7 @@ ODD, BEFORE = np.arange(ROWS) % 2 == 1, rng.normal(80, 10, ROWS)
 
 
 def read(frame, treatment="t", outcome="y", covariates=None, **design):
-    return read_training(frame, treatment, outcome, covariates, Design(**design))
+    return read_training(frame, treatment, outcome, covariates, SamplingDesign(**design))
 
 
 def assert_same(first, second):

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
-from ppl_cf.effects.scores import Estimate, freedom, mean_score
+from ppl_cf.effects.scores import AverageScore, freedom, mean_score
 from ppl_cf.effects.tables.arms import MIN_ROWS, Arms
 from ppl_cf.effects.tables.pitfalls import MIN_CLUSTERS
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 from ppl_cf.errors import DataError, QueryError, suggestion
 from ppl_cf.results.report import Block, Report, rounded
 
@@ -24,7 +24,7 @@ _TIED = 1e-9  # predictions closer than this, beside the spread of the scores, d
 
 @dataclass(repr=False)
 class Evaluation(Report):
-    """What `EffectModel.evaluate` returns. An `Estimate` has a `mean`, an `sd`, and the limits `lower` and `upper`.
+    """What `EffectModel.evaluate` returns. An `AverageScore` has a `mean`, an `sd`, and the limits `lower` and `upper`.
 
     Attributes
     ----------
@@ -45,12 +45,12 @@ class Evaluation(Report):
     title: str
     outcome: str
     prob: float
-    ate: Estimate
+    ate: AverageScore
     predicted_ate: float
     calibration: pd.DataFrame
     heterogeneity_p: float
     qini: pd.DataFrame
-    value: Estimate | None = None
+    value: AverageScore | None = None
     predicted_value: float | None = None
 
     def plot(self, kind: str = "qini", *, ax: "Axes | None" = None) -> "Axes":
@@ -88,7 +88,7 @@ def arms_to_check(arms: Arms, merits: np.ndarray, treated: object, control: obje
     return others[merits[others].argmax(0)], untreated, f"each row's best arm vs {arms.labels[untreated]}"
 
 
-def check_held_out(units: Units, arms: Arms, needed: np.ndarray) -> None:
+def check_held_out(units: TrainingRows, arms: Arms, needed: np.ndarray) -> None:
     """Refuse rows too few to measure the `needed` arms by."""
     if len(units.y) < _LEAST_ROWS:
         raise DataError(f"There are {len(units.y)} held-out rows, and a check needs {_LEAST_ROWS}. Hold out more.")
@@ -102,7 +102,7 @@ def check_held_out(units: Units, arms: Arms, needed: np.ndarray) -> None:
 
 
 def evaluate(
-    predicted: np.ndarray, scores: np.ndarray, units: Units, sign: int, prob: float, title: str, outcome: str
+    predicted: np.ndarray, scores: np.ndarray, units: TrainingRows, sign: int, prob: float, title: str, outcome: str
 ) -> Evaluation:
     """From each row's predicted effect and its score. `sign` is -1 where a lower outcome is better."""
     ate, weight = mean_score(scores, units, prob), units.weights()
@@ -131,7 +131,7 @@ def _ranks(values: np.ndarray, weight: np.ndarray, tolerance: float) -> tuple[np
 
 
 def _calibration(
-    predicted: np.ndarray, scores: np.ndarray, rank: np.ndarray, units: Units, prob: float
+    predicted: np.ndarray, scores: np.ndarray, rank: np.ndarray, units: TrainingRows, prob: float
 ) -> pd.DataFrame:
     """Rows with one prediction stay together, so a few distinct predictions make fewer than five groups."""
     fifth, table = (rank * FIFTHS).astype(int), {}
@@ -144,7 +144,7 @@ def _calibration(
     return pd.DataFrame(table.values(), pd.Index(table, name="fifth"), columns)
 
 
-def _qini(predicted: np.ndarray, scores: np.ndarray, units: Units, prob: float) -> pd.DataFrame:
+def _qini(predicted: np.ndarray, scores: np.ndarray, units: TrainingRows, prob: float) -> pd.DataFrame:
     above, down_to = _ranks(-predicted, units.weights(), _TIED * scores.std())
     shares, points = np.arange(QINI_STEPS + 1) / QINI_STEPS, [(0.0, 0.0, 0.0)]
     for share in shares[1:]:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.data.columns import holds_dates, labels, numbers_if_any
-from ppl_cf.effects.comparison import Comparison
+from ppl_cf.effects.comparison import Contrast
 from ppl_cf.effects.decisions.ratios import ratio_interval
 from ppl_cf.effects.estimator import check_count
 from ppl_cf.effects.fitted.posterior import Posterior
@@ -92,7 +92,7 @@ def _number(value: float, digits: int) -> str:
 
 
 def group_effects(
-    posterior: Posterior, comparison: Comparison, groups: pd.Categorical, ratio: bool, prob: float
+    posterior: Posterior, comparison: Contrast, groups: pd.Categorical, ratio: bool, prob: float
 ) -> GroupEffects:
     member = groups.codes == np.arange(len(groups.categories))[:, None]
     mixtures = comparison.pair if ratio else comparison.contrast[None]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.data import cells
-from ppl_cf.effects.comparison import Comparison
+from ppl_cf.effects.comparison import Contrast
 from ppl_cf.effects.decisions.assignment import best_arms, read_costs
 from ppl_cf.effects.decisions.evaluation import Evaluation, arms_to_check, check_held_out, evaluate
 from ppl_cf.effects.decisions.groups import GroupEffects, group_effects, group_rows
@@ -19,8 +19,8 @@ from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.scores import Scores, mean_score
 from ppl_cf.effects.tables.doses import Doses, refuse_doses
 from ppl_cf.effects.tables.fingerprint import Fingerprint
-from ppl_cf.effects.tables.roles import Design, find_column, values_by_row
-from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.effects.tables.roles import SamplingDesign, find_column, values_by_row
+from ppl_cf.effects.tables.table import Schema, TrainingRows
 from ppl_cf.errors import DataError, check_prob
 
 
@@ -172,7 +172,7 @@ class DecisionMethods(Estimator):
         check_prob(prob)
         schema, sign = self._schema(), 1 if maximize else -1
         refuse_doses(arms := schema.arms, "evaluate")
-        units, novelty = self._held_out(held_out, treatment, outcome, Design(weights, cluster, propensity))
+        units, novelty = self._held_out(held_out, treatment, outcome, SamplingDesign(weights, cluster, propensity))
         scores, rows = Scores.of(self.posterior_, units, novelty), np.arange(len(units.y))
         arm, untreated, text = arms_to_check(arms, sign * scores.means, treated, control)
         check_held_out(units, arms, np.append(arm, untreated))
@@ -225,7 +225,7 @@ class DecisionMethods(Estimator):
         refuse_doses(schema.arms, "sensitivity")
         comparison = self._compared(None, treated, control)
 
-        def moments(posterior: Posterior, units: Units) -> Moments:
+        def moments(posterior: Posterior, units: TrainingRows) -> Moments:
             return Moments.of(Scores.of(posterior, units, comparison.novelty), comparison.contrast, units)
 
         scores = Scores.of(self.posterior_, units, comparison.novelty)
@@ -237,21 +237,23 @@ class DecisionMethods(Estimator):
         title = f"Sensitivity of the effect of {schema.treatment} ({comparison.text}) on {schema.outcome}"
         return Sensitivity(title, schema.outcome, prob, ate, full, shares)
 
-    def _fitted(self, schema: Schema, units: Units) -> Posterior:
+    def _fitted(self, schema: Schema, units: TrainingRows) -> Posterior:
         raise NotImplementedError
 
-    def _compared(self, data: Any, treated: Any, control: Any, nonempty: bool = False) -> Comparison:
+    def _compared(self, data: Any, treated: Any, control: Any, nonempty: bool = False) -> Contrast:
         rows = self._covariates(data, nonempty)
         if isinstance(arms := self.schema_.arms, Doses):
-            return Comparison.of_doses(arms, rows, self._frame(data, len(rows.weight)), treated, control)
-        return Comparison.of_arms(arms, rows, treated, control)
+            return Contrast.of_doses(arms, rows, self._frame(data, len(rows.weight)), treated, control)
+        return Contrast.of_arms(arms, rows, treated, control)
 
-    def _held_out(self, data: Any, treatment: Any, outcome: Any, given: Design) -> tuple[Units, np.ndarray]:
+    def _held_out(
+        self, data: Any, treatment: Any, outcome: Any, given: SamplingDesign
+    ) -> tuple[TrainingRows, np.ndarray]:
         """Rows that are new to the fit, with the design of its own unless another is `given`."""
         if data is None:
             raise DataError("evaluate needs rows that the fit has not seen. Hold some out before fitting.")
         named = self.schema_.design.within(self._frame(data, 0))
-        design = Design(*(usual if own is None else own for own, usual in zip(given, named, strict=True)))
+        design = SamplingDesign(*(usual if own is None else own for own, usual in zip(given, named, strict=True)))
         units, novelty, _ = self._units(data, treatment, outcome, design)
         fitted = self.schema_.design[:2] if self.units_ is None else (self.units_.weight, self.units_.cluster)
         for role, before, now in zip(("weights", "cluster"), fitted, design, strict=False):

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.optimize import brentq
 
 from ppl_cf.effects.scores import Scores, mean_score
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 from ppl_cf.errors import QueryError
 from ppl_cf.results.report import Block, Report, rounded
 
@@ -29,10 +29,10 @@ class Moments(NamedTuple):
     effect: np.ndarray
     residual: np.ndarray
     weights: np.ndarray
-    units: Units
+    units: TrainingRows
 
     @classmethod
-    def of(cls, scores: Scores, contrast: np.ndarray, units: Units) -> "Moments":
+    def of(cls, scores: Scores, contrast: np.ndarray, units: TrainingRows) -> "Moments":
         residual = scores.residuals[units.arm, np.arange(len(units.y))] * contrast[units.arm]
         expected_square, square = contrast**2 @ scores.inverse_propensities, (contrast @ scores.representers) ** 2
         # The debiased score falls short by the weights' own squared error, which would understate the bias.

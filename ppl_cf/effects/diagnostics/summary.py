@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.effects.diagnostics.training import Training
-from ppl_cf.effects.fitted.population import Population
+from ppl_cf.effects.fitted.population import CovariateMixture
 from ppl_cf.effects.fitted.posterior import Posterior
 from ppl_cf.effects.tables.table import Schema
 from ppl_cf.results.report import Block, Report, rounded
@@ -82,7 +82,7 @@ class Digest:
     ranked_rows: int
     extreme_rows: int
     design: list[str]
-    population: Population
+    population: CovariateMixture
 
     @classmethod
     def of(cls, fit: Training) -> "Digest":
@@ -91,7 +91,7 @@ class Digest:
             units.propensity is not None
         )
         return cls(
-            population=Population.of(fit.schema.covariates, fit.sample(_POPULATION_ROWS)),
+            population=CovariateMixture.of(fit.schema.covariates, fit.sample(_POPULATION_ROWS)),
             averages=fit.averages(),
             overlap=fit.overlap(),
             moves=fit.moves(),

@@ -10,7 +10,7 @@ from scipy.special import expit
 from ppl_cf.effects.features.representation import chunks
 from ppl_cf.effects.fitted.noise import in_blocks
 from ppl_cf.effects.fitted.posterior import Posterior
-from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.effects.tables.table import Schema, TrainingRows
 from ppl_cf.isolation import isolated
 
 # Rows that suffice for each diagnostic.
@@ -24,14 +24,14 @@ class Training:
     """A fitted model beside its training rows."""
 
     schema: Schema
-    units: Units
+    units: TrainingRows
     posterior: Posterior
 
     def some_rows(self, most: int | None) -> np.ndarray:
         """At most so many training rows, and always the same ones."""
         return np.sort(np.random.default_rng(0).permutation(len(self.units.y))[:most])
 
-    def sample(self, most: int) -> Units:
+    def sample(self, most: int) -> TrainingRows:
         return self.units.take(self.some_rows(most))
 
     def averages(self) -> np.ndarray:
@@ -96,7 +96,7 @@ class Training:
         weights = {"before": plain, "after": plain * inverse[list(contrast)]}
         return pd.DataFrame({when: np.ptp(means(x, own), axis=0) / spread for when, own in weights.items()}, names)
 
-    def predictive(self, units: Units) -> tuple[np.ndarray, np.ndarray]:
+    def predictive(self, units: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
         """Replicated outcomes and the log likelihood of the real ones, both as (rows, draws)."""
         outcome = self.posterior.outcome
         y = torch.tensor(outcome.observed(outcome.scaled(units.y)))[:, None]

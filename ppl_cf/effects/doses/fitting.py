@@ -15,14 +15,16 @@ from ppl_cf.effects.searching.averaging import standard_draws
 from ppl_cf.effects.searching.likelihood import Continuous, typical_distance
 from ppl_cf.effects.searching.rows import Rows
 from ppl_cf.effects.tables.doses import refuse_doses
-from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.effects.tables.table import Schema, TrainingRows
 from ppl_cf.errors import DataError
 
 _WAVES = 16
 _LEAST_FREEDOM = 0.03  # of the dose's spread: what is left of it once rounded, if a rule fixed it
 
 
-def fit_doses(schema: Schema, units: Units, settings: Settings, rng: np.random.Generator, bar: tqdm) -> DosePosterior:
+def fit_doses(
+    schema: Schema, units: TrainingRows, settings: Settings, rng: np.random.Generator, bar: tqdm
+) -> DosePosterior:
     if settings.balance:
         refuse_doses(schema.arms, "balance=", "Leave it out.")
     assert units.dose is not None

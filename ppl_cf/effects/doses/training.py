@@ -9,7 +9,7 @@ import pandas as pd
 from ppl_cf.effects.diagnostics.training import Training
 from ppl_cf.effects.doses.posterior import DosePosterior
 from ppl_cf.effects.tables.doses import Doses
-from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.effects.tables.table import Schema, TrainingRows
 from ppl_cf.errors import QueryError
 
 _CURVE_ROWS, _CURVE_DOSES, _SINGLE_CURVES, _RUG = 1000, 41, 20, 300
@@ -21,7 +21,7 @@ class DoseTraining(Training):
     posterior: DosePosterior
 
     @classmethod
-    def at(cls, schema: Schema, units: Units, posterior: Any, treated: Any, control: Any) -> "DoseTraining":
+    def at(cls, schema: Schema, units: TrainingRows, posterior: Any, treated: Any, control: Any) -> "DoseTraining":
         """By default, at the quartiles of the dose."""
         doses = schema.arms
         assert isinstance(doses, Doses)
@@ -46,7 +46,7 @@ class DoseTraining(Training):
     def ranks(self) -> np.ndarray:
         return Training(self.schema, _as_received(self.units), self.posterior).ranks()
 
-    def predictive(self, units: Units) -> tuple[np.ndarray, np.ndarray]:
+    def predictive(self, units: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
         return super().predictive(_as_received(units))
 
     def curves(self, prob: float) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -69,6 +69,6 @@ class DoseTraining(Training):
         return grid, posterior.interval(np.array(limits) + shift, mixture, prob), np.array(single), received
 
 
-def _as_received(units: Units) -> Units:
+def _as_received(units: TrainingRows) -> TrainingRows:
     assert units.dose is not None
     return replace(units, x=np.vstack([units.x[:-2], units.dose, units.dose]))

@@ -35,7 +35,7 @@ POWERS, STEPS = (LINEAR, SQUARE, CUBE), (ABOVE, BELOW)
 MAX_FACTORS = 3
 
 
-class Factor(NamedTuple):
+class ShapedCovariate(NamedTuple):
     """One shape applied to one covariate."""
 
     column: int
@@ -43,13 +43,13 @@ class Factor(NamedTuple):
     knot: float = 0.0
 
 
-Product = tuple[Factor, ...]
+Product = tuple[ShapedCovariate, ...]
 
 
 def evaluate(products: Sequence[Product], x: np.ndarray) -> np.ndarray:
     """The value of each product, as (products, rows), from covariates as (columns, rows)."""
     values = np.ones((len(products), x.shape[1]), dtype=x.dtype)
-    known: dict[Factor, np.ndarray] = {}
+    known: dict[ShapedCovariate, np.ndarray] = {}
     for row, product in zip(values, products, strict=True):
         for factor in product:
             if factor not in known:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.cluster.vq import vq
 
 from ppl_cf.effects.tables.covariates import Categorical, Covariates
-from ppl_cf.effects.tables.table import Units
+from ppl_cf.effects.tables.table import TrainingRows
 
 _MOST_KINDS, _ROUNDS = 48, 10
 _LEAST_ROWS = 10  # in a kind, so that its means are no one's own values
@@ -14,7 +14,7 @@ _PSEUDO_ROWS = 0.01  # of the whole population in each kind, so that no value is
 
 
 @dataclass
-class Population:
+class CovariateMixture:
     """Each kind's share, and by kind either a column's chance of each label, or its mean and standard deviation.
 
     A column of only 0 and 1 counts as labels, and dates are in days.
@@ -25,7 +25,7 @@ class Population:
     moments: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, covariates: Covariates, units: Units) -> "Population":
+    def of(cls, covariates: Covariates, units: TrainingRows) -> "CovariateMixture":
         member = _kinds(units.x.T.astype(float)) * (units.weights() / units.weights().mean())
         population = cls(member.sum(1) / member.sum(), {}, {})
 

@@ -11,7 +11,7 @@ from ppl_cf.effects.features.terms import STEPS
 from ppl_cf.effects.fitting.story import DIRECTIONS, relevance_prior
 from ppl_cf.effects.fitting.variational import Parameters, curved_heads
 from ppl_cf.effects.priors import PRIORS
-from ppl_cf.effects.searching.blocks import Kind, Offer, Source
+from ppl_cf.effects.searching.blocks import Kind, Origins, Source
 from ppl_cf.effects.searching.chain import Chain
 from ppl_cf.effects.searching.gram import SHARED
 
@@ -141,7 +141,7 @@ def offer_smooth(chain: Chain, parameters: Parameters, axes: list[int], shares: 
         kernels[Source(Kind.ADDITIVE)], prices[Source(Kind.ADDITIVE)] = Additive(np.array(graded[:MAX_ADDITIVE])), 0.0
 
     emphases = np.array([chain.offer.emphases[0], shares])
-    chain.offer = Offer(emphases, list(curves), list(kernels), prices, learned.direction_scales)
+    chain.offer = Origins(emphases, list(curves), list(kernels), prices, learned.direction_scales)
     chain.representation = replace(chain.representation, curves=[*curves.values()], kernels=[*kernels.values()])
 
 

@@ -20,7 +20,7 @@ from ppl_cf.effects.searching.averaging import standard_draws
 from ppl_cf.effects.searching.chain import Chain
 from ppl_cf.effects.searching.likelihood import Likelihood
 from ppl_cf.effects.searching.rows import Rows, shared_variance
-from ppl_cf.effects.tables.table import Schema, Units
+from ppl_cf.effects.tables.table import Schema, TrainingRows
 from ppl_cf.errors import QueryError, suggestion
 from ppl_cf.regression.support import BY_MEAN
 
@@ -42,7 +42,9 @@ class Settings(NamedTuple):
         return self
 
 
-def fit_posterior(schema: Schema, units: Units, settings: Settings, rng: np.random.Generator, bar: tqdm) -> Posterior:
+def fit_posterior(
+    schema: Schema, units: TrainingRows, settings: Settings, rng: np.random.Generator, bar: tqdm
+) -> Posterior:
     units = units.take(canonical_order(units))
     x, survey_weight = units.x, units.weights()
     rows = Rows(x, units.arm, units.y, np.ones(len(units.y)), units.cluster)
@@ -99,7 +101,7 @@ def fit_outcomes(
     return posterior
 
 
-def canonical_order(units: Units) -> np.ndarray:
+def canonical_order(units: TrainingRows) -> np.ndarray:
     """By arm and cluster, and the same however the table was sorted."""
     fingerprint = np.zeros(len(units.y))
     for place, column in enumerate(units.x):
@@ -108,7 +110,7 @@ def canonical_order(units: Units) -> np.ndarray:
     return np.lexsort((units.weights(), fingerprint, units.y, *clusters, units.arm))
 
 
-def _fit_overlap(rows: Rows, units: Units, rng: np.random.Generator) -> Overlap:
+def _fit_overlap(rows: Rows, units: TrainingRows, rng: np.random.Generator) -> Overlap:
     """Model each arm against the rest. A known propensity is modelled too, so that new rows need not bring it."""
     surfaces, pooled = [], np.zeros(len(rows.y), dtype=int)
     for arm in range(rows.arms == 2, rows.arms):

@@ -35,7 +35,7 @@ class Source(NamedTuple):
     number: int = 0
 
 
-class Block(NamedTuple):
+class HeadBlock(NamedTuple):
     """Features that enter a head together, under one amplitude.
 
     `profiles` lists the choices of relative prior scales, as (choices, features). `cost` is minus the log
@@ -56,7 +56,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Offer:
+class Origins:
     """Where a representation's curves and kernels came from, in its order.
 
     `emphases` lists ways to share a variance among the covariates, and `direction_scales` holds the prior scales of
@@ -69,15 +69,15 @@ class Offer:
     prices: dict[Source, float] = field(default_factory=dict)
     direction_scales: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
-    def blocks(self, phi: Representation) -> list[Block]:
-        blocks: list[Block] = []
+    def blocks(self, phi: Representation) -> list[HeadBlock]:
+        blocks: list[HeadBlock] = []
         start = phi.tilt_count + 1 + phi.extra
 
         def add(source: Source, profiles: np.ndarray, cost: float, price: float, in_contrast: bool = True) -> None:
             nonlocal start
             features, name = start + np.arange(profiles.shape[1]), (source, sum(b.source == source for b in blocks))
             expected = source.kind in (Kind.LINEAR, Kind.DIFFUSE_KERNEL)
-            blocks.append(Block(name, features, profiles, cost, source, price, in_contrast, expected))
+            blocks.append(HeadBlock(name, features, profiles, cost, source, price, in_contrast, expected))
             start += profiles.shape[1]
 
         # Where the surface has needed a learned kernel, weak and diffuse patterns are no surprise either.

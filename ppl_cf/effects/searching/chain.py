@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_cf.effects.features.representation import SLOPE_GRID, Curve, Representation, Surface
 from ppl_cf.effects.priors import PRIORS
-from ppl_cf.effects.searching.blocks import Offer
+from ppl_cf.effects.searching.blocks import Origins
 from ppl_cf.effects.searching.gram import SHARED, Columns, Gram, Layer, head_loadings
 from ppl_cf.effects.searching.growth import Grower
 from ppl_cf.effects.searching.likelihood import Likelihood, Tweedie, Working
@@ -38,7 +38,7 @@ class Chain:
         if len(components) > MAX_LINEAR:
             components = np.linalg.eigh(self.x @ self.x.T)[1][:, -MAX_LINEAR:].T
         self.representation = Representation(components, extra)
-        self.offer = Offer(np.full((1, len(self.x)), 1 / len(self.x)))
+        self.offer = Origins(np.full((1, len(self.x)), 1 / len(self.x)))
         self.state = State(np.ones(rows.arms))
         self.fit = np.full(len(rows.y), likelihood.start(rows.y))
         self.precision = np.ones(len(rows.y))  # of each row's noise, relative to its arm's

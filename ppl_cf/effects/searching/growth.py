@@ -7,7 +7,17 @@ from itertools import pairwise
 import numpy as np
 
 from ppl_cf.effects.features import terms
-from ppl_cf.effects.features.terms import ABOVE, BELOW, LINEAR, MAX_FACTORS, POWERS, SHAPES, STEPS, Factor, Product
+from ppl_cf.effects.features.terms import (
+    ABOVE,
+    BELOW,
+    LINEAR,
+    MAX_FACTORS,
+    POWERS,
+    SHAPES,
+    STEPS,
+    Product,
+    ShapedCovariate,
+)
 from ppl_cf.effects.priors import PRIORS
 
 MAX_KNOTS, MAX_PARENTS = 1024, 64
@@ -56,22 +66,22 @@ class Grower:
         matching = self._matching(kept, residual, weight, size - len(nearby))
         return list(dict.fromkeys(kept + nearby + matching))
 
-    def _coarse_atoms(self, column: int) -> list[Factor]:
+    def _coarse_atoms(self, column: int) -> list[ShapedCovariate]:
         knots = self.knots[column]
         if len(knots) <= 1:
-            return [Factor(column, ABOVE, knot) for knot in knots.tolist()]
+            return [ShapedCovariate(column, ABOVE, knot) for knot in knots.tolist()]
 
         def at(*levels: float) -> list[float]:
             places = np.searchsorted(knots, np.quantile(self.x[column], levels))
             return np.unique(knots[np.minimum(places, len(knots) - 1)]).tolist()
 
-        atoms = [Factor(column, shape) for shape in POWERS]
-        atoms += [Factor(column, ABOVE, knot) for knot in at(*_STEP_LEVELS)]
+        atoms = [ShapedCovariate(column, shape) for shape in POWERS]
+        atoms += [ShapedCovariate(column, ABOVE, knot) for knot in at(*_STEP_LEVELS)]
         if len(knots) > 3:
             shapes = (terms.RISE, terms.FALL, terms.BUMP)
-            atoms += [Factor(column, shape, knot) for shape in shapes for knot in at(*_KNOT_LEVELS)]
+            atoms += [ShapedCovariate(column, shape, knot) for shape in shapes for knot in at(*_KNOT_LEVELS)]
             if knots[-1] > -2 * knots[0]:  # a long upper tail, as of incomes and counts
-                atoms.append(Factor(column, terms.LOG, float(knots[0])))
+                atoms.append(ShapedCovariate(column, terms.LOG, float(knots[0])))
         return atoms
 
     def _matching(self, kept: list[Product], residual: np.ndarray, weight: np.ndarray, size: int) -> list[Product]:
@@ -142,7 +152,7 @@ class Grower:
             if factor.shape in STEPS:
                 yield from (_with(rest, factor._replace(knot=knot)) for knot in best)
             else:
-                yield from (_with(rest, Factor(factor.column, shape, best[0])) for shape in STEPS)
+                yield from (_with(rest, ShapedCovariate(factor.column, shape, best[0])) for shape in STEPS)
 
     def _variations(self, product: Product) -> Iterator[Product]:
         for place, factor in enumerate(product):
@@ -153,12 +163,12 @@ class Grower:
                 yield _with(rest, factor._replace(shape=ABOVE + BELOW - factor.shape))
             if len(knots) == 1:
                 continue
-            yield _with(rest, Factor(factor.column, LINEAR))
+            yield _with(rest, ShapedCovariate(factor.column, LINEAR))
             shapes = self.rng.integers(1, len(SHAPES) if len(knots) > 3 else BELOW + 1, size=4).tolist()
             for shape in shapes + ([] if factor.shape in POWERS + STEPS else [factor.shape] * 2):
                 near = np.searchsorted(knots, factor.knot + self.rng.normal() * self.rng.choice(_KNOT_MOVES))
                 knot = 0.0 if shape in POWERS else float(knots[min(near, len(knots) - 1)])
-                yield _with(rest, Factor(factor.column, shape, knot))
+                yield _with(rest, ShapedCovariate(factor.column, shape, knot))
 
     def _some(self, products: list[Product], most: int) -> list[Product]:
         distinct = list(dict.fromkeys(products))
@@ -172,7 +182,7 @@ def _knots(column: np.ndarray) -> np.ndarray:
     return between[:: len(between) // MAX_KNOTS + 1]
 
 
-def _with(product: Product, factor: Factor) -> Product:
+def _with(product: Product, factor: ShapedCovariate) -> Product:
     return tuple(sorted((*product, factor)))
 
 

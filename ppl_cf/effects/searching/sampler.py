@@ -7,9 +7,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from ppl_cf.effects.priors import PRIORS
-from ppl_cf.effects.searching.blocks import Block
+from ppl_cf.effects.searching.blocks import HeadBlock
 from ppl_cf.effects.searching.gram import SHARED, Columns, Gram, Layer
-from ppl_cf.effects.searching.selection import Pool, Slots, Term, term_scales
+from ppl_cf.effects.searching.selection import HeadTerm, Pool, Slots, term_scales
 
 AMPLITUDES = np.geomspace(*PRIORS.amplitudes, 14)
 _LOG_FAINT = log_softmax(-(np.log(AMPLITUDES / PRIORS.faint_amplitude) ** 2) / 3)  # for an expected block
@@ -30,7 +30,7 @@ class State:
     """
 
     noise: np.ndarray
-    terms: list[Term] = field(default_factory=list)
+    terms: list[HeadTerm] = field(default_factory=list)
     on: dict[Placement, tuple[int, float]] = field(default_factory=dict)
     tilts: list[np.ndarray] = field(default_factory=list)
 
@@ -43,7 +43,7 @@ class Sampler:
         gram: Gram,
         loadings: np.ndarray,
         fixed: Columns,
-        blocks: list[Block],
+        blocks: list[HeadBlock],
         pool: Pool,
         state: State,
         rng: np.random.Generator,
@@ -137,7 +137,7 @@ class Sampler:
                 mean -= step * mean[j]
                 covariance -= np.outer(step, through)
 
-    def _evidence_if_off(self, layer: Layer, block: Block, head: int) -> tuple[np.ndarray, np.ndarray]:
+    def _evidence_if_off(self, layer: Layer, block: HeadBlock, head: int) -> tuple[np.ndarray, np.ndarray]:
         """The information and shift that the data give a block's weights, with the rest integrated out."""
         load, span = self.loadings[head], slice(block.features[0], block.features[-1] + 1)
         arms = np.flatnonzero(load)
@@ -170,7 +170,7 @@ class Sampler:
                 on[name, free[place]] = profile, float(AMPLITUDES[amplitude])
 
     def _choose(
-        self, block: Block, key: Placement, information: np.ndarray, shift: np.ndarray
+        self, block: HeadBlock, key: Placement, information: np.ndarray, shift: np.ndarray
     ) -> tuple[int, float] | None:
         log_odds = self._log_odds(block, key[1], information, shift)
         if not any(self.blocks[other[0]].source == block.source for other in self.state.on if other != key):
@@ -180,7 +180,7 @@ class Sampler:
         profile, amplitude = divmod(choice, len(AMPLITUDES))
         return (profile, float(AMPLITUDES[amplitude])) if choice < log_odds.size else None
 
-    def _log_odds(self, block: Block, head: int, information: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    def _log_odds(self, block: HeadBlock, head: int, information: np.ndarray, shift: np.ndarray) -> np.ndarray:
         """Of the block being on against off, as (profiles, amplitudes)."""
         profiles = block.profiles
         strength, axes = np.linalg.eigh(information * profiles[:, :, None] * profiles[:, None, :])
@@ -191,19 +191,19 @@ class Sampler:
         log_prior = _LOG_FAINT if self._is_expected(block, head) else -np.log(len(AMPLITUDES))
         return log_evidence + log_prior - np.log(len(profiles)) - self._cost(block, head)
 
-    def _is_expected(self, block: Block, head: int) -> bool:
+    def _is_expected(self, block: HeadBlock, head: int) -> bool:
         """Whether the block would be the effect's only variation: in the contrast head, or without one in an arm's."""
         if not block.expected or head == SHARED or self.loadings[head].min() > self.loadings.min():
             return False
         others = [other for name, other in self.state.on if not self.blocks[name].expected]
         return all(other == SHARED for other in others + [term.head for term in self.state.terms])
 
-    def _cost(self, block: Block, head: int) -> float:
+    def _cost(self, block: HeadBlock, head: int) -> float:
         """The arms' heads split one share of the prior."""
         if self._is_expected(block, head):
             return 0.0
         thin = self.thinness[head, block.features[0]] if len(block.features) <= 2 else 0.0
         return block.cost + thin + (np.log(len(self.loadings) - 1) if head else 0.0)
 
-    def _heads(self, block: Block) -> list[int]:
+    def _heads(self, block: HeadBlock) -> list[int]:
         return [head for head, load in enumerate(self.loadings) if block.in_contrast or load.min() >= 0]

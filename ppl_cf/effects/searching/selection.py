@@ -23,7 +23,7 @@ def term_scales(noise: np.ndarray) -> np.ndarray:
     return np.array([PRIORS.small_term * np.sqrt(noise.mean()), PRIORS.large_term])
 
 
-class Term(NamedTuple):
+class HeadTerm(NamedTuple):
     """A product in one head, and the index of its prior scale."""
 
     product: Product
@@ -50,7 +50,7 @@ class Pool:
         rate = PRIORS.term_rate * (np.bincount(heads, minlength=len(self.head_rate)) + self.head_rate)
         return np.log(rate)[:, None] + (self.log_shape + log_share[self.columns].sum(0))
 
-    def log_prior(self, terms: Sequence[Term]) -> float:
+    def log_prior(self, terms: Sequence[HeadTerm]) -> float:
         """The log prior of the terms in one order, against none."""
         places = np.array([self.place[term.product] for term in terms], dtype=int)
         heads = np.array([term.head for term in terms], dtype=int)
@@ -62,7 +62,7 @@ class Pool:
 class Slots:
     """The terms beside the fixed weights of `layer`. The pool's products are the Gram matrix's last features."""
 
-    def __init__(self, layer: Layer, pool: Pool, terms: Sequence[Term], spare: int):
+    def __init__(self, layer: Layer, pool: Pool, terms: Sequence[HeadTerm], spare: int):
         self.pool, self.loadings, self.scales = pool, layer.loadings, term_scales(layer.noise)
         gram, self.width = layer.gram, len(pool.products)
         self.xx, self.per_noise = gram.xx[:, -self.width :, -self.width :], layer.loadings / layer.noise
@@ -83,9 +83,9 @@ class Slots:
         for slot, term in enumerate(terms):
             self._fill(slot, term.head * self.width + pool.place[term.product], term.size)
 
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[HeadTerm]:
         return [
-            Term(self.pool.products[held % self.width], held // self.width, size)
+            HeadTerm(self.pool.products[held % self.width], held // self.width, size)
             for held, size in zip(self.held.tolist(), self.size.tolist(), strict=True)
             if held >= 0
         ]

@@ -17,14 +17,14 @@ _SUM_TOLERANCE = 0.02  # chances are often written to two places
 _MOST_SURPRISE = 6.0  # standard errors between an arm's rows and the number that its propensities expect
 
 
-class Design(NamedTuple):
+class SamplingDesign(NamedTuple):
     """How the rows were sampled and assigned: each is None, a column's name, or the values."""
 
     weights: Any = None
     cluster: Any = None
     propensity: Any = None
 
-    def named(self, frame: pd.DataFrame) -> "Design":
+    def named(self, frame: pd.DataFrame) -> "SamplingDesign":
         """Only the parts that are columns of the table, by name, and a propensity that is one number."""
 
         def name(given: Any) -> Any:
@@ -34,17 +34,19 @@ class Design(NamedTuple):
                 return [[arm, column] for arm, column in given.items()] if all(map(name, given.values())) else None
             return given if isinstance(given, float) else str(given) if np.isscalar(given) else None
 
-        return Design(*map(name, self))
+        return SamplingDesign(*map(name, self))
 
     def columns(self) -> list[str]:
         """The columns that a `named` design uses."""
         by_arm = dict(self.propensity).values() if isinstance(self.propensity, list) else [self.propensity]
         return [name for name in (self.weights, self.cluster, *by_arm) if isinstance(name, str)]
 
-    def within(self, frame: pd.DataFrame) -> "Design":
+    def within(self, frame: pd.DataFrame) -> "SamplingDesign":
         """The parts of a `named` design whose columns this table has."""
-        parts = [part if set(Design(propensity=part).columns()) <= set(frame.columns) else None for part in self]
-        return Design(*(dict(part) if isinstance(part, list) else part for part in parts))
+        parts = [
+            part if set(SamplingDesign(propensity=part).columns()) <= set(frame.columns) else None for part in self
+        ]
+        return SamplingDesign(*(dict(part) if isinstance(part, list) else part for part in parts))
 
     def read(self, frame: pd.DataFrame, arms: Arms, arm: np.ndarray) -> tuple[np.ndarray | None, ...]:
         return self.read_weights(frame), self._read_cluster(frame), self._read_propensity(frame, arms, arm)

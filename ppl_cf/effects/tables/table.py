@@ -11,12 +11,12 @@ from ppl_cf.effects.tables.arms import Arms
 from ppl_cf.effects.tables.covariates import Covariates, Numeric
 from ppl_cf.effects.tables.doses import Doses, read_treatment, refuse_doses
 from ppl_cf.effects.tables.pitfalls import check_table
-from ppl_cf.effects.tables.roles import Design, as_table, find_column, read_outcome
+from ppl_cf.effects.tables.roles import SamplingDesign, as_table, find_column, read_outcome
 from ppl_cf.errors import DataError, listing
 
 
 @dataclass
-class Units:
+class TrainingRows:
     """Encoded rows. `x` is (columns, rows), and `y` is in the outcome's own units.
 
     The rest is None unless it was given: survey weights, the number of each row's cluster, the known chance of
@@ -31,7 +31,7 @@ class Units:
     propensity: np.ndarray | None = None
     dose: np.ndarray | None = None
 
-    def take(self, rows: np.ndarray) -> "Units":
+    def take(self, rows: np.ndarray) -> "TrainingRows":
         return replace(self, **{name: part[..., rows] for name, part in vars(self).items() if part is not None})
 
     def weights(self) -> np.ndarray:
@@ -58,7 +58,7 @@ class Schema:
     origin: float
     unit: float
     rows: int = 0
-    design: Design = field(default_factory=Design)
+    design: SamplingDesign = field(default_factory=SamplingDesign)
 
     def scaled(self, y: np.ndarray) -> np.ndarray:
         return (y - self.origin) / self.unit
@@ -83,8 +83,8 @@ class Schema:
         return Profiles(*self.covariates.encode(frame), np.ones(len(frame)) if weight is None else weight)
 
     def read_units(
-        self, data: Any, treatment: Any, outcome: Any, design: Design | None = None
-    ) -> tuple[Units, np.ndarray, pd.Index]:
+        self, data: Any, treatment: Any, outcome: Any, design: SamplingDesign | None = None
+    ) -> tuple[TrainingRows, np.ndarray, pd.Index]:
         """Rows with a treatment and an outcome, which default to the training columns; their novelty and index.
 
         The `design` defaults to those of the training table's design columns that this one has.
@@ -103,10 +103,10 @@ class Schema:
 
 
 def read_training(
-    data: Any, treatment: Any, outcome: Any, covariates: Sequence[Any] | None, design: Design | None = None
-) -> tuple[Schema, Units]:
+    data: Any, treatment: Any, outcome: Any, covariates: Sequence[Any] | None, design: SamplingDesign | None = None
+) -> tuple[Schema, TrainingRows]:
     """Check and encode a training table."""
-    design = design or Design()
+    design = design or SamplingDesign()
     frame = as_table(data, [name for name in (treatment, outcome, *design) if isinstance(name, str)])
     if not len(frame):
         raise DataError("The table has no rows.")
@@ -140,13 +140,18 @@ def read_training(
 
 
 def _units(
-    frame: pd.DataFrame, x: np.ndarray, received: tuple[pd.Series, str], y: np.ndarray, arms: Arms, design: Design
-) -> Units:
+    frame: pd.DataFrame,
+    x: np.ndarray,
+    received: tuple[pd.Series, str],
+    y: np.ndarray,
+    arms: Arms,
+    design: SamplingDesign,
+) -> TrainingRows:
     if design.propensity is not None:
         refuse_doses(arms, "propensity=", "Leave it out: the model learns which rows get which doses.")
     arm, dose = arms.encode(*received), arms.standardised(*received) if isinstance(arms, Doses) else None
     weight, cluster, propensity = design.read(frame, arms, arm)
-    return Units(x, arm, y, weight, cluster, propensity, dose)
+    return TrainingRows(x, arm, y, weight, cluster, propensity, dose)
 
 
 def _unnamed(names: list[str]) -> bool:

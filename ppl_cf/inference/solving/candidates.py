@@ -19,7 +19,7 @@ _FINE_GRID = np.linspace(-5, 5, 257)
 
 
 @dataclass
-class Trial:
+class NoiseTrial:
     """What moving one noise does to a site."""
 
     equation: Equation
@@ -61,8 +61,8 @@ def own_noise(problem: Problem, name: str, sources: set[str], users: Counter[str
 
 def try_candidates(
     problem: Problem, particles: Particles, candidates: dict[str, list[str]], paths: dict[str, Paths]
-) -> dict[str, list[Trial]]:
-    trials: dict[str, list[Trial]] = {name: [] for name in candidates}
+) -> dict[str, list[NoiseTrial]]:
+    trials: dict[str, list[NoiseTrial]] = {name: [] for name in candidates}
     for rank in range(MAX_CANDIDATES):
         equations = [Equation(name, noises[rank]) for name, noises in candidates.items() if rank < len(noises)]
         if not equations:
@@ -98,7 +98,7 @@ def _moves_a_guard(problem: Problem, particles: Particles, equation: Equation, z
 
 def _judge(
     problem: Problem, equation: Equation, z: np.ndarray, noise: np.ndarray, value: np.ndarray, strictly: bool
-) -> Trial:
+) -> NoiseTrial:
     rounding = 100 * np.finfo(np.float32 if problem.is_single_precision(equation.site) else float).eps
     with np.errstate(all="ignore"):
         slack = rounding * np.abs(np.nan_to_num(value)).max(axis=0)
@@ -116,4 +116,6 @@ def _judge(
     moves = (steps != 0).any(axis=0)
     always_moves = bool(moves.all() if equation.site in problem.solving.shares_noise else moves.any())
     is_monotone = not (mixes or turns.any() or stalls.any())
-    return Trial(equation, not mixes, is_monotone and equation.affine, is_monotone, always_moves, float(effect.mean()))
+    return NoiseTrial(
+        equation, not mixes, is_monotone and equation.affine, is_monotone, always_moves, float(effect.mean())
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from ppl_cf.inference.evidence import Atom, Unsolved
 from ppl_cf.inference.problem import Problem, Solving, Stage
 from ppl_cf.inference.solving.atoms import continuous_targets
-from ppl_cf.inference.solving.candidates import Trial, own_noise, paths_to, try_candidates
+from ppl_cf.inference.solving.candidates import NoiseTrial, own_noise, paths_to, try_candidates
 from ppl_cf.inference.solving.inversion import Equation, draw_beforehand, invert
 from ppl_cf.inference.solving.piecewise import search
 from ppl_cf.inference.solving.projection import project
@@ -137,7 +137,7 @@ def _fixes_all(problem: Problem, sites: list[str], noises: list[str]) -> bool:
     return size == sum(target[0].size for target in targets) and not any(np.isnan(target).any() for target in targets)
 
 
-def _equation(trials: list[Trial], least: Means) -> Equation | None:
+def _equation(trials: list[NoiseTrial], least: Means) -> Equation | None:
     """The best noise in which the site is monotone: affine if possible, and then the one that moves it most."""
     simple = [
         trial
@@ -151,7 +151,9 @@ def _equation(trials: list[Trial], least: Means) -> Equation | None:
     return replace(best, affine=best.affine and least <= Means.LINE, slope=slope, rivals=len(trials) > 1)
 
 
-def _noises_to_search(problem: Problem, name: str, own: list[str], trials: list[Trial], sources: set[str]) -> list[str]:
+def _noises_to_search(
+    problem: Problem, name: str, own: list[str], trials: list[NoiseTrial], sources: set[str]
+) -> list[str]:
     if not all(map(problem.has_noise, sources)):
         return []
     elementwise = [trial.equation.noise for trial in trials if trial.is_elementwise]

@@ -17,7 +17,7 @@ from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem, Stage
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.solving.probing import computed, holding, of_each_element, run_at
-from ppl_cf.inference.solving.roots import COARSE, FINE, Curve, FlatAtZero, Tolerance, TooManyRoots, find_roots
+from ppl_cf.inference.solving.roots import COARSE, FINE, FlatAtZero, Tolerance, TooManyRoots, Transect, find_roots
 from ppl_cf.model.program import Arrays
 from ppl_cf.model.structure import reach
 
@@ -154,11 +154,11 @@ class Search:
             _check_size(len(points), target)
             return self._values(particles, solved, placed(points)) - target
 
-        def curve(points: np.ndarray) -> Curve:
+        def curve(points: np.ndarray) -> Transect:
             _check_size(len(points), target)
             run = run_at(watched, particles, dict(zip(self.noises, placed(points), strict=True)), solved)
             guards, phases = (of_each_element(part, points.shape) for part in (run.guard, run.phase))
-            return Curve(computed(run, self.site, points.shape) - target, guards, phases)
+            return Transect(computed(run, self.site, points.shape) - target, guards, phases)
 
         rounding = _ROUNDING * scale.eps * np.abs(target)
         tolerance = Tolerance(rounding, problem.tolerance(self.site, target), max(16 * scale.step**3, 1e-9))
@@ -174,6 +174,7 @@ class Search:
             values.append(computed(run, self.site, some[self.noises[0]].shape))
         return np.concatenate(values)
 
+    @np.errstate(invalid="ignore")
     def _slopes(self, particles: Particles, solved: Arrays, points: list[np.ndarray]) -> np.ndarray:
         """The sum of the absolute slopes along the axes."""
         step = self.problem.solving.scales[self.site].step

@@ -30,7 +30,7 @@ class Resolution(NamedTuple):
 FINE, COARSE = Resolution(64, 10, 2), Resolution(16, 4, 0)
 
 
-class Curve(NamedTuple):
+class Transect(NamedTuple):
     """A function of the noise, by point and equation. Guards and phases have one more axis, which lists them."""
 
     gaps: np.ndarray
@@ -58,7 +58,7 @@ class TooManyRoots(Exception):
 @np.errstate(invalid="ignore", over="ignore")
 def find_roots(
     gap: Callable[[np.ndarray], np.ndarray],
-    curve: Callable[[np.ndarray], Curve],
+    curve: Callable[[np.ndarray], Transect],
     tolerance: Tolerance,
     how: Resolution,
 ) -> np.ndarray:
@@ -94,7 +94,7 @@ def _grid(count: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _grid_cut_at_guards(
-    curve: Callable[[np.ndarray], Curve], shape: tuple[int, ...], count: int, beside: float
+    curve: Callable[[np.ndarray], Transect], shape: tuple[int, ...], count: int, beside: float
 ) -> tuple[np.ndarray, np.ndarray]:
     points = _grid(count, shape)
     seen = curve(points)
@@ -109,7 +109,7 @@ def _grid_cut_at_guards(
 
 @np.errstate(invalid="ignore", over="ignore")
 def cut_at_guards(
-    curve: Callable[[np.ndarray], Curve], points: np.ndarray, seen: Curve, beside: float
+    curve: Callable[[np.ndarray], Transect], points: np.ndarray, seen: Transect, beside: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sorted points, padded with NaN, with one on each side of every guard's zero; and the function there.
 
@@ -124,12 +124,12 @@ def cut_at_guards(
             raise TooManyRoots
         gaps, guards, phases = curve(np.nan_to_num(points))
         is_padding = np.isnan(points)
-        seen = Curve(np.where(is_padding, np.nan, gaps), np.where(is_padding[..., None], np.nan, guards), phases)
+        seen = Transect(np.where(is_padding, np.nan, gaps), np.where(is_padding[..., None], np.nan, guards), phases)
     return points, seen.gaps
 
 
 def _guard_zeros(
-    curve: Callable[[np.ndarray], Curve], points: np.ndarray, guards: np.ndarray, beside: float
+    curve: Callable[[np.ndarray], Transect], points: np.ndarray, guards: np.ndarray, beside: float
 ) -> np.ndarray:
     """One zero in each cell where a guard changes sign, unless the cell is a cut already."""
     guards = np.moveaxis(guards, -1, 1)

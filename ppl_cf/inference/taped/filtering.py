@@ -32,7 +32,7 @@ class Start(NamedTuple):
     strata: np.ndarray | None  # labels, none of which may die out
 
 
-class Paths(NamedTuple):
+class Trajectories(NamedTuple):
     """Equally weighted draws from each island, which is a filter of its own."""
 
     values: dict[int, torch.Tensor]  # by slot, with the islands laid end to end
@@ -78,7 +78,7 @@ class Filter:
         start: Start | None = None,
         powers: np.ndarray | None = None,
         tick: Callable[[], object] = object,
-    ) -> Paths:
+    ) -> Trajectories:
         """Filter with `shape` islands and particles, and trace `draws` paths of the wanted slots back from each.
 
         With `powers`, each island takes the evidence to its own power, and the less it heeds it the wider its noise.
@@ -107,7 +107,7 @@ class Filter:
             tick()
         log_evidence = torch.from_numpy(swarm.log_weight).logsumexp(1).numpy() - np.log(shape[1])
         values, origins = swarm.trace_back(draws, rng)
-        return Paths(values, origins.reshape(-1, draws), log_evidence, is_broken)
+        return Trajectories(values, origins.reshape(-1, draws), log_evidence, is_broken)
 
     def _increments(
         self, state: dict[int, torch.Tensor], count: int, noise: Callable, wanted: Collection[int] = ()

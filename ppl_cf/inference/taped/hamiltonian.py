@@ -12,7 +12,7 @@ _TOP_SPEED = 5.0  # while tuning; a chain that falls from far out would be flung
 _MOST_DENSE = 512  # dimensions; past this a dense metric costs more than the gradients that it saves
 
 
-class State(NamedTuple):
+class ChainState(NamedTuple):
     """By chain, and in a run of states by draw and chain."""
 
     position: np.ndarray
@@ -36,7 +36,7 @@ class Metric(NamedTuple):
         return position / self.scale if self.root is None else (position / self.scale) @ np.linalg.inv(self.root)
 
 
-def diagonal_metric(states: State) -> Metric:
+def diagonal_metric(states: ChainState) -> Metric:
     """Balance the spread of the positions against that of the gradients, as nutpie does.
 
     For a normal posterior that gives its spread even from chains that have yet to reach it. Medians ignore stragglers.
@@ -46,7 +46,7 @@ def diagonal_metric(states: State) -> Metric:
     return Metric(np.sqrt(np.where((spread > 0) & (steepness > 0), spread / steepness.clip(min=1e-300), 1.0)))
 
 
-def _dense_metric(states: State, scale: np.ndarray) -> Metric:
+def _dense_metric(states: ChainState, scale: np.ndarray) -> Metric:
     """The same balance between the two covariance matrices: their geometric mean."""
     size = len(scale)
     of_positions, of_gradients = (
@@ -57,7 +57,7 @@ def _dense_metric(states: State, scale: np.ndarray) -> Metric:
     return Metric(scale, _power(inverse_half @ _power(half @ of_positions @ half, 0.5) @ inverse_half, 0.5))
 
 
-def _widest(states: State, metric: Metric) -> float:
+def _widest(states: ChainState, metric: Metric) -> float:
     """The standard deviation along the widest direction that a metric leaves."""
     whitened = metric.whiten(states.position)
     # Half of the chains find the direction and the others measure it, or chance alone would make it wide.
@@ -76,8 +76,8 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
 
 @dataclass
 class Chains:
-    evaluate: Callable[[np.ndarray], State]
-    state: State
+    evaluate: Callable[[np.ndarray], ChainState]
+    state: ChainState
     metric: Metric
     steps: np.ndarray  # by chain
     rng: np.random.Generator
@@ -87,7 +87,9 @@ class Chains:
     leaps: int = 0
     divergences: int = 0
 
-    def run(self, count: int, tick: Callable[[], object], adapt: Callable[[np.ndarray], None] | None = None) -> State:
+    def run(
+        self, count: int, tick: Callable[[], object], adapt: Callable[[np.ndarray], None] | None = None
+    ) -> ChainState:
         """The next states. `adapt` is shown each move's chances of acceptance."""
         states, self.divergences = [], 0
         # Paths of every length, so that none can resonate with the posterior.
@@ -98,12 +100,12 @@ class Chains:
                 adapt(chances)
             states.append(self.state)
             tick()
-        return State(*map(np.stack, zip(*states, strict=True)))
+        return ChainState(*map(np.stack, zip(*states, strict=True)))
 
     def keep_only(self, kept: np.ndarray) -> None:
         """Start the other chains again from some of these."""
         rows = np.where(kept, np.arange(len(kept)), self.rng.choice(np.flatnonzero(kept), len(kept)))
-        self.state, self.steps = State(*(array[rows] for array in self.state)), self.steps[rows]
+        self.state, self.steps = ChainState(*(array[rows] for array in self.state)), self.steps[rows]
 
     def adapt_each(self, chances: np.ndarray) -> None:
         """Quickly, and by chain, since they start in very different places."""
@@ -112,10 +114,10 @@ class Chains:
     def adapt_all(self, chances: np.ndarray) -> None:
         self.steps = np.full_like(self.steps, np.median(self.steps) * np.exp(0.7 * (chances.mean() - self.acceptance)))
 
-    def learn(self, states: State) -> None:
+    def learn(self, states: ChainState) -> None:
         """Fit the metric, and make paths long enough for the widest direction that it leaves."""
         # About each chain's own centre, since the way from one mode to another says nothing of either's shape.
-        states = State(*(array - array.mean(axis=0) for array in states))
+        states = ChainState(*(array - array.mean(axis=0) for array in states))
         self.metric, size = diagonal_metric(states), states.position.shape[-1]
         width = _widest(states, self.metric)
         if width > _ROUND_ENOUGH and size <= min(_MOST_DENSE, states.log_density.size / 2):
@@ -140,5 +142,5 @@ class Chains:
         self.leaps += leaps
         self.divergences += int((~(error < _DIVERGENCE)).sum())
         accept = self.rng.random(len(chances)) < chances
-        self.state = State(*(np.where(accept, new.T, old.T).T for new, old in zip(state, start, strict=True)))
+        self.state = ChainState(*(np.where(accept, new.T, old.T).T for new, old in zip(state, start, strict=True)))
         return chances

@@ -12,9 +12,9 @@ from ppl_cf.errors import Error, listing
 from ppl_cf.inference.convergence import rhat
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.taped.density import Density
-from ppl_cf.inference.taped.hamiltonian import Chains, Metric, State, diagonal_metric
-from ppl_cf.inference.taped.posterior import DEEP, Posterior, densities
-from ppl_cf.inference.taped.story import MANY_NOISES, Story, conclude, each_group, first_story
+from ppl_cf.inference.taped.hamiltonian import Chains, ChainState, Metric, diagonal_metric
+from ppl_cf.inference.taped.posterior import DEEP, UnconstrainedPosterior, densities
+from ppl_cf.inference.taped.story import MANY_NOISES, TapedStory, conclude, each_group, first_story
 from ppl_cf.inference.taped.tape import Untaped
 from ppl_cf.inference.task import Plan, Task
 from ppl_cf.progress import expect
@@ -48,7 +48,7 @@ def plan(task: Task) -> Plan | Error:
     if task.request.method == "auto" and forms[0].depth > DEEP and story.is_gradual:
         return Untaped("a filter takes a long chain of operations more quickly")
 
-    def sampler(own: Story, bar: tqdm) -> Estimate:
+    def sampler(own: TapedStory, bar: tqdm) -> Estimate:
         return hmc(own, forms if own is story else list(densities(own.tape)), bar)
 
     draws = max(task.request.num_samples or 0, _chain_count(forms[0]) * _DRAWS)
@@ -57,7 +57,7 @@ def plan(task: Task) -> Plan | Error:
     return Plan(partial(each_group, story, sampler), summary, draws, draws * size, is_last_hope)
 
 
-def hmc(story: Story, forms: list[Density], bar: tqdm) -> Estimate:
+def hmc(story: TapedStory, forms: list[Density], bar: tqdm) -> Estimate:
     """Try each form of the density briefly. Go on with the best, in rounds of twice the length."""
     trials = []
     for density in forms:
@@ -81,8 +81,8 @@ def _chain_count(density: Density) -> int:
 class _Run:
     """Chains for one form of the density, and their latest round of draws."""
 
-    def __init__(self, story: Story, density: Density, bar: tqdm) -> None:
-        self.story, self.posterior, self.bar = story, Posterior(density), bar
+    def __init__(self, story: TapedStory, density: Density, bar: tqdm) -> None:
+        self.story, self.posterior, self.bar = story, UnconstrainedPosterior(density), bar
         count, self.r_hats = _chain_count(density), list[float]()
         self.cost = count * density.layers.cells + len(density.layers.steps) * _CELLS_PER_OPERATION
         self.chains = _start(story, self.posterior, count)
@@ -138,7 +138,7 @@ class _Run:
         )
 
 
-def _start(story: Story, posterior: Posterior, count: int) -> Chains:
+def _start(story: TapedStory, posterior: UnconstrainedPosterior, count: int) -> Chains:
     """A gradient shows only the mode at hand, so the chains start all over: each from a small filter of its own.
 
     Half of those follow the evidence, and the rest heed it less and less, down to a prior of twice the width.
@@ -157,7 +157,7 @@ def _start(story: Story, posterior: Posterior, count: int) -> Chains:
     return chains
 
 
-def _climb(chains: Chains, bar: tqdm) -> State:
+def _climb(chains: Chains, bar: tqdm) -> ChainState:
     """Move until the chains stop finding more of the posterior, and return the last states."""
     size, before = chains.state.position.shape[1], -np.inf
     wobble = math.sqrt(size / 2) + 1  # the spread of the log density, within a normal posterior
@@ -181,7 +181,7 @@ def _climb(chains: Chains, bar: tqdm) -> State:
     return states
 
 
-def _log_masses(states: State) -> np.ndarray:
+def _log_masses(states: ChainState) -> np.ndarray:
     """By chain, roughly how much of the posterior is near it: height times width. A funnel's neck has little."""
     steepness = np.abs(states.gradient).mean(axis=0).clip(min=1e-12)
     return states.log_density[-1] - np.log(steepness).sum(axis=1)

@@ -8,7 +8,7 @@ import torch
 from torch.distributions import biject_to
 
 from ppl_cf.inference.taped.density import Density
-from ppl_cf.inference.taped.hamiltonian import State
+from ppl_cf.inference.taped.hamiltonian import ChainState
 from ppl_cf.inference.taped.rewriting import Form
 from ppl_cf.inference.taped.tape import Tape
 
@@ -30,7 +30,7 @@ def densities(tape: Tape) -> Iterator[Density]:
         yield Density(tape, Form.NON_CENTRED)
 
 
-class Posterior:
+class UnconstrainedPosterior:
     def __init__(self, density: Density) -> None:
         self.density = density
         self.examples = [density.tape.examples[slots[0]] for slots in density.slots]
@@ -40,16 +40,16 @@ class Posterior:
             for slots, transform, example in zip(density.slots, self.transforms, self.examples, strict=True)
         ]
 
-    def __call__(self, position: np.ndarray) -> State:
+    def __call__(self, position: np.ndarray) -> ChainState:
         with torch.enable_grad():
             point = torch.from_numpy(position).requires_grad_()
             blocks, log_jacobian = self.constrained(point)
             try:
                 log_density = self.density.log_density(blocks) + log_jacobian
             except torch.linalg.LinAlgError:  # one chain has strayed, and the whole batch must turn back
-                return State(position, np.full(len(position), np.nan), np.full_like(position, np.nan))
+                return ChainState(position, np.full(len(position), np.nan), np.full_like(position, np.nan))
             (gradient,) = torch.autograd.grad(log_density.sum(), point)
-        return State(position, log_density.detach().numpy(), gradient.numpy())
+        return ChainState(position, log_density.detach().numpy(), gradient.numpy())
 
     def constrained(self, point: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor | float]:
         blocks, log_jacobian = [], 0.0

@@ -13,7 +13,7 @@ import torch
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from ppl_cf.inference.taped.tape import Latent, Node, Tape, Untaped, stack
+from ppl_cf.inference.taped.tape import Instruction, Latent, Tape, Untaped, stack
 
 _NEAR = 1e-3  # of a whole number; the handlers have the last word on what is equal
 
@@ -153,7 +153,7 @@ def _invert(tape: Tape, latent: Latent, chain: list[int], claimed: set[int]) -> 
             inverse = _INVERSE[function], (after, other)
             if function in _JACOBIAN:
                 tape.weigh(tape.log_density(_JACOBIAN[function], (other, after)), turn=chain[-1])
-        tape.nodes[before] = Node(inverse[0], inverse[1], kind=inverse[0])
+        tape.nodes[before] = Instruction(inverse[0], inverse[1], kind=inverse[0])
 
 
 def _other(inputs: tuple[int, ...], one: int) -> int:

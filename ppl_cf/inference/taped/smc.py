@@ -10,9 +10,9 @@ from tqdm import tqdm
 from ppl_cf.errors import Error
 from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
 from ppl_cf.inference.taped.density import Density
-from ppl_cf.inference.taped.filtering import Paths, effective_count
+from ppl_cf.inference.taped.filtering import Trajectories, effective_count
 from ppl_cf.inference.taped.statics import Statics
-from ppl_cf.inference.taped.story import MANY_NOISES, Story, conclude, each_group, first_story
+from ppl_cf.inference.taped.story import MANY_NOISES, TapedStory, conclude, each_group, first_story
 from ppl_cf.inference.taped.tape import Untaped
 from ppl_cf.inference.task import Plan, Task
 from ppl_cf.progress import expect
@@ -39,7 +39,7 @@ def plan(task: Task) -> Plan | Error:
     return Plan(partial(each_group, story, smc), summary, count, count * size, is_last_hope=size > MANY_NOISES)
 
 
-def smc(story: Story, bar: tqdm) -> Estimate:
+def smc(story: TapedStory, bar: tqdm) -> Estimate:
     """Filter again with more particles, and a better proposal for the static sites, until the diagnostics pass."""
     density, statics = Density(story.tape), Statics(story.filter)
     draws = -(-(story.request.num_samples or _DRAWS // story.pooled) // ISLANDS)
@@ -66,7 +66,7 @@ def smc(story: Story, bar: tqdm) -> Estimate:
             draws = min(int(growth * draws), _LONGEST_SEARCH * _PARTICLES)
 
 
-def _estimate(story: Story, density: Density, paths: Paths, size: int, agree: bool) -> Estimate:
+def _estimate(story: TapedStory, density: Density, paths: Trajectories, size: int, agree: bool) -> Estimate:
     lineages = sum(len(np.unique(origins)) for origins in paths.origins)
     estimate = conclude(story, "smc", density.draws(density.blocks(paths.values)), paths.log_evidence, lineages)
     if not agree and estimate.failures.get(0) != NO_DRAW_FITS:
@@ -75,7 +75,7 @@ def _estimate(story: Story, density: Density, paths: Paths, size: int, agree: bo
     return replace(estimate, per_group=estimate.per_group | {"num_particles": np.array([ISLANDS * size])})
 
 
-def _filter(story: Story, statics: Statics, size: int, draws: int, bar: tqdm) -> tuple[Paths, np.ndarray]:
+def _filter(story: TapedStory, statics: Statics, size: int, draws: int, bar: tqdm) -> tuple[Trajectories, np.ndarray]:
     """Paths from every island, and the noise of the static sites behind them."""
     wanted = {latent.value for latent in story.tape.latents.values()}
     at_once = max(_CELLS_PER_BATCH // (size * (story.tape.dimension + story.filter.widest)), 1)
@@ -94,4 +94,4 @@ def _filter(story: Story, statics: Statics, size: int, draws: int, bar: tqdm) ->
         np.vstack([part.origins for part in parts]),
         np.hstack([part.log_evidence for part in parts]),
     )
-    return Paths(values, origins, log_evidence, is_broken=False), np.vstack(points)
+    return Trajectories(values, origins, log_evidence, is_broken=False), np.vstack(points)

@@ -37,7 +37,7 @@ _TAPE_TOLERANCE = 1e-5  # on a log density, relative to its size; float32 rounds
 
 
 @dataclass(frozen=True)
-class Story:
+class TapedStory:
     """One group's posterior, on tape."""
 
     problem: Problem
@@ -47,7 +47,7 @@ class Story:
     rng: np.random.Generator
 
     @classmethod
-    def of(cls, problem: Problem, request: Request, group: int) -> "Story":
+    def of(cls, problem: Problem, request: Request, group: int) -> "TapedStory":
         return cls(problem, request, group, record(problem, group), np.random.default_rng([request.seed, group]))
 
     @cached_property
@@ -75,8 +75,8 @@ class Story:
         return max(sizes) <= self.tape.dimension / 2
 
 
-Sampler = Callable[[Story, tqdm], Estimate]
-_FIRST_STORIES = WeakKeyDictionary[Task, "Story | Error"]()  # so that two samplers need only one tape
+Sampler = Callable[[TapedStory, tqdm], Estimate]
+_FIRST_STORIES = WeakKeyDictionary[Task, "TapedStory | Error"]()  # so that two samplers need only one tape
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def _blame_tape() -> Iterator[None]:
         raise Untaped(f"a step on its tape raised {type(error).__name__}: {str(error)[:200]!r}") from error
 
 
-def first_story(task: Task) -> Story | Error:
+def first_story(task: Task) -> TapedStory | Error:
     """The story of the first group, or why no sampler on a tape should take the task."""
     if task not in _FIRST_STORIES:
         try:
@@ -99,7 +99,7 @@ def first_story(task: Task) -> Story | Error:
 
 
 @_blame_tape()
-def _first_story(task: Task) -> Story:
+def _first_story(task: Task) -> TapedStory:
     is_auto, request = task.request.method == "auto", task.request
     if is_auto:
         whole = Budget(task.problem, request, np.random.default_rng(0)).whole
@@ -109,17 +109,19 @@ def _first_story(task: Task) -> Story:
         if whole.dimension <= MANY_NOISES and has_affordable_curvature(whole) and _is_quadratic(whole):
             raise Untaped("its posterior is normal, and can be drawn from directly")
     problem = pose(task.structure, task.question, request.noise, request.also)  # with no plate split into parts
-    story = Story.of(replace(problem, solving=task.problem.solving, trusts_noise=task.problem.trusts_noise), request, 0)
+    story = TapedStory.of(
+        replace(problem, solving=task.problem.solving, trusts_noise=task.problem.trusts_noise), request, 0
+    )
     if is_auto and story.filter.prior_ess(_PILOT_DRAWS, _PILOT_ESS, np.random.default_rng(0)) >= _PILOT_ESS:
         raise Untaped("draws from the prior fit the evidence well enough")
     return story
 
 
 @_blame_tape()
-def each_group(first: Story, sampler: Sampler, groups: np.ndarray, bar: tqdm) -> Estimate:
+def each_group(first: TapedStory, sampler: Sampler, groups: np.ndarray, bar: tqdm) -> Estimate:
     parts = []
     for at, group in enumerate(groups):
-        story = Story.of(first.problem, first.request, group) if group else first
+        story = TapedStory.of(first.problem, first.request, group) if group else first
         estimate = sampler(story, bar)
         if story.request.keep:
             estimate = estimate.resampled(story.request.keep, story.rng)
@@ -129,7 +131,7 @@ def each_group(first: Story, sampler: Sampler, groups: np.ndarray, bar: tqdm) ->
     return replace(merge(parts, len(groups)), assumptions=first.problem.assumptions())
 
 
-def conclude(story: Story, method: str, draws: Draws, log_weights: np.ndarray, lineages: float) -> Estimate:
+def conclude(story: TapedStory, method: str, draws: Draws, log_weights: np.ndarray, lineages: float) -> Estimate:
     """The estimate from independent replicates, which have a log weight each and their draws laid end to end.
 
     Its error is their spread. A target that never varies is trusted no further than the number of `lineages`.
@@ -166,7 +168,7 @@ def conclude(story: Story, method: str, draws: Draws, log_weights: np.ndarray, l
     return replace(estimate, per_group=per_group, failures=failures, joint=joint)
 
 
-def _through_the_handlers(story: Story, draws: Draws, rows: slice) -> Particles:
+def _through_the_handlers(story: TapedStory, draws: Draws, rows: slice) -> Particles:
     """Replay some draws in the model itself, which recovers their noise, and take that through every world."""
     problem, score = story.problem, draws.score[rows].numpy()
     count = len(score)

@@ -25,7 +25,7 @@ class Untaped(ModelError):
         super().__init__(f"That method cannot be used here, since {reason}. Use method='auto'.")
 
 
-class Node(NamedTuple):
+class Instruction(NamedTuple):
     """How a slot is computed. Nodes of one `kind` do the same thing to their inputs."""
 
     function: Callable[..., torch.Tensor]
@@ -100,7 +100,7 @@ class Latent(NamedTuple):
         return self.is_continuous and (self.support is not None or self.has_noise)
 
 
-class Weight(NamedTuple):
+class DensitySlot(NamedTuple):
     """A slot with a log density. It counts from the point where the run made the slot `turn`."""
 
     turn: int
@@ -112,11 +112,11 @@ class Tape:
     """A slot with neither a node nor a constant is an input."""
 
     examples: list[torch.Tensor] = field(default_factory=list)  # by slot, for the shape and dtype
-    nodes: dict[int, Node] = field(default_factory=dict)
+    nodes: dict[int, Instruction] = field(default_factory=dict)
     constants: dict[int, torch.Tensor] = field(default_factory=dict)
     latents: dict[str, Latent] = field(default_factory=dict)
     solved: dict[str, int] = field(default_factory=dict)  # the values of the noise sites that the evidence fixes
-    weights: list[Weight] = field(default_factory=list)
+    weights: list[DensitySlot] = field(default_factory=list)
     scores: list[int] = field(default_factory=list)  # the log densities that the handlers also take, to compare
 
     def copy(self) -> "Tape":
@@ -133,14 +133,14 @@ class Tape:
 
     def add(self, function: Callable, inputs: Iterable[int], example: torch.Tensor, kind: Hashable = None) -> int:
         slot = self.new_slot(example)
-        self.nodes[slot] = Node(function, tuple(inputs), kind or function)
+        self.nodes[slot] = Instruction(function, tuple(inputs), kind or function)
         return slot
 
     def log_density(self, function: Callable, inputs: Iterable[int], kind: Hashable = None) -> int:
         return self.add(function, inputs, _LOG_DENSITY, kind)
 
     def weigh(self, slot: int, turn: int, is_score: bool = False) -> None:
-        self.weights.append(Weight(turn, slot))
+        self.weights.append(DensitySlot(turn, slot))
         if is_score:
             self.scores.append(slot)
 

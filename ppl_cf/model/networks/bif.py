@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ppl_cf.model.networks.blocks import Statement, read_statements, unquote, words
+from ppl_cf.model.networks.blocks import Clause, read_statements, unquote, words
 from ppl_cf.model.networks.network import (
     Network,
-    Table,
+    SourceTable,
     Unreadable,
     assemble,
     declared,
@@ -36,12 +36,12 @@ def read_bif(path: Path) -> Network:
             name = unquote(head[2])
             variables.append((name, _states(name, entries)))
         elif head[1] == "probability":
-            distributions.append(Statement(head[2].strip(), block.line, entries))
+            distributions.append(Clause(head[2].strip(), block.line, entries))
     states = declared(variables)
     return assemble(states, [_table(block, states) for block in distributions])
 
 
-def _states(name: str, entries: list[Statement]) -> list[str]:
+def _states(name: str, entries: list[Clause]) -> list[str]:
     if len(entries) != 1:
         raise Unreadable(f"the variable {name!r} needs one line such as: type discrete [ 2 ] {{ yes, no }};")
     [kind] = entries
@@ -53,7 +53,7 @@ def _states(name: str, entries: list[Statement]) -> list[str]:
     return _names(kind.body[0], kind.body[0].text, int(size[1]))
 
 
-def _names(statement: Statement, text: str, count: int) -> list[str]:
+def _names(statement: Clause, text: str, count: int) -> list[str]:
     """A list of states. Where commas part them, a name may hold spaces without quotes."""
     for names in (words(text), [unquote(name) for name in text.split(",")]):
         if len(names) == count:
@@ -61,7 +61,7 @@ def _names(statement: Statement, text: str, count: int) -> list[str]:
     raise statement.unexpected(f"a list of {count} states")
 
 
-def _table(block: Statement, states: Mapping[str, list[str]]) -> Table:
+def _table(block: Clause, states: Mapping[str, list[str]]) -> SourceTable:
     inside = re.fullmatch(r"\((.*)\)", block.text, re.DOTALL)
     variables = words(inside[1].replace("|", " ")) if inside else []
     if not inside or not variables:
@@ -92,10 +92,10 @@ def _table(block: Statement, states: Mapping[str, list[str]]) -> Table:
     elif not filled.all():
         lacking = [states[parent][at] for parent, at in zip(parents, np.argwhere(~filled)[0], strict=True)]
         raise Unreadable(f"the table of {name!r} has no row ({', '.join(lacking)})")
-    return Table(name, tuple(parents), values)
+    return SourceTable(name, tuple(parents), values)
 
 
-def _row(entry: Statement, text: str, parents: list[str], states: Mapping[str, list[str]]) -> tuple[int, ...]:
+def _row(entry: Clause, text: str, parents: list[str], states: Mapping[str, list[str]]) -> tuple[int, ...]:
     row = []
     for parent, state in zip(parents, _names(entry, text, len(parents)), strict=True):
         if state not in states[parent]:

@@ -11,21 +11,21 @@ STRING = r'"(?:[^"\\]|\\.)*+"'
 _TEXT = rf'{STRING}|\([^(){{}}"%/]*+\)|[^{{}};"(%/]++|[^{{}};]'
 
 
-class Statement(NamedTuple):
+class Clause(NamedTuple):
     """`body` holds the statements between its braces, and is empty if it has none."""
 
     text: str
     line: int
-    body: list["Statement"]
+    body: list["Clause"]
 
     def unexpected(self, wanted: str) -> Unreadable:
         return Unreadable(f"line {self.line} has {' '.join(self.text.split())[:60]!r} where {wanted} should be")
 
 
-def read_statements(path: Path, comment: str) -> list[Statement]:
+def read_statements(path: Path, comment: str) -> list[Clause]:
     """The outermost statements of a file, without the comments that the pattern `comment` matches."""
     pieces = re.compile(rf"(?P<comment>{comment})|(?P<text>{_TEXT})|(?P<mark>[{{}};])", re.DOTALL)
-    open_blocks = [Statement("", 1, [])]
+    open_blocks = [Clause("", 1, [])]
     parts: list[str] = []
     line = 1
     for piece in pieces.finditer(path.read_text(encoding="utf-8-sig") + "\n;"):
@@ -36,7 +36,7 @@ def read_statements(path: Path, comment: str) -> list[Statement]:
             continue
         text, parts = "".join(parts), []
         line += text.count("\n")
-        statement = Statement(text.strip(), line - text.lstrip().count("\n"), [])
+        statement = Clause(text.strip(), line - text.lstrip().count("\n"), [])
         if statement.text or piece[0] == "{":
             open_blocks[-1].body.append(statement)
         if piece[0] == "{":

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ppl_cf.model.networks.blocks import Statement, read_statements, words
+from ppl_cf.model.networks.blocks import Clause, read_statements, words
 from ppl_cf.model.networks.network import (
     Network,
-    Table,
+    SourceTable,
     Unreadable,
     assemble,
     declared,
@@ -52,7 +52,7 @@ def read_hugin(path: Path) -> Network:
     return assemble(states, [_table(block, states) for block in potentials])
 
 
-def _attributes(block: Statement) -> dict[str, str]:
+def _attributes(block: Clause) -> dict[str, str]:
     """The text of each attribute, without its outer brackets."""
     attributes = {}
     for statement in block.body:
@@ -78,7 +78,7 @@ def _states(attributes: Mapping[str, str]) -> list[str]:
     return [f"State {at}" for at in range(len(labels))]
 
 
-def _table(block: Statement, states: Mapping[str, list[str]]) -> Table:
+def _table(block: Clause, states: Mapping[str, list[str]]) -> SourceTable:
     head = _POTENTIAL.fullmatch(block.text)
     if not head or len(words(head[1])) != 1:
         raise block.unexpected("potential ( one node | its parents )")
@@ -90,4 +90,4 @@ def _table(block: Statement, states: Mapping[str, list[str]]) -> Table:
     weights = probabilities(name, re.sub("[()]", " ", attributes["data"]).split(), shape_of(name, parents, states))
     totals = weights.sum(axis=-1, keepdims=True)
     totals[~(np.isfinite(totals) & (totals > 0))] = 1  # such a row is refused later
-    return Table(name, parents, weights / totals)
+    return SourceTable(name, parents, weights / totals)

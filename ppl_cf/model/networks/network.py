@@ -55,7 +55,7 @@ class Network(tabulation.SelfTabulating):
         )
 
 
-class Table(NamedTuple):
+class SourceTable(NamedTuple):
     """A variable's probabilities as a source gives them, with an axis per parent and then the states."""
 
     name: str
@@ -96,7 +96,7 @@ def probabilities(name: str, words: Sequence[str], shape: tuple[int, ...]) -> np
         raise Unreadable(f"the table of {name!r} holds something that is no number ({error})") from None
 
 
-def assemble(states: Mapping[str, list[str]], tables: Sequence[Table]) -> Network:
+def assemble(states: Mapping[str, list[str]], tables: Sequence[SourceTable]) -> Network:
     """The network, with causes before their effects and each row summing to exactly 1."""
     _check_distinct((table.name for table in tables), "the table of")
     by_name = {table.name: table for table in tables}

@@ -10,7 +10,7 @@ import numpy as np
 from ppl_cf.errors import DataError, ModelError, listing
 from ppl_cf.model.networks.bif import read_bif
 from ppl_cf.model.networks.hugin import read_hugin
-from ppl_cf.model.networks.network import Network, Table, Unreadable, assemble, declared
+from ppl_cf.model.networks.network import Network, SourceTable, Unreadable, assemble, declared
 from ppl_cf.model.networks.xml_formats import read_xdsl, read_xmlbif
 
 READERS: dict[str, Callable[[Path], Network]] = {
@@ -61,5 +61,5 @@ def _from_pgmpy(model: Any) -> Network:
         for axis, parent in enumerate(parents):  # each table may list a parent's states in its own order
             order = [cpd.state_names[parent].index(state) for state in cpds[parent].state_names[parent]]
             values = values.take(order, axis)
-        tables.append(Table(str(node), tuple(map(str, parents)), values))
+        tables.append(SourceTable(str(node), tuple(map(str, parents)), values))
     return assemble(states, tables)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_cf.model.networks.network import (
     Network,
-    Table,
+    SourceTable,
     Unreadable,
     assemble,
     declared,
@@ -39,7 +39,7 @@ def read_xmlbif(path: Path) -> Network:
     for definition in root.findall("{*}NETWORK/{*}DEFINITION"):
         name, parents = _text(definition, "FOR"), tuple(_texts(definition, "GIVEN"))
         values = probabilities(name, _text(definition, "TABLE").split(), shape_of(name, parents, states))
-        tables.append(Table(name, parents, values))
+        tables.append(SourceTable(name, parents, values))
     return assemble(states, tables)
 
 
@@ -59,19 +59,19 @@ def read_xdsl(path: Path) -> Network:
     return assemble(states, tables)
 
 
-def _xdsl_table(name: str, node: Element, states: Mapping[str, list[str]]) -> Table:
+def _xdsl_table(name: str, node: Element, states: Mapping[str, list[str]]) -> SourceTable:
     parents = tuple(_text(node, "parents").split())
     shape = shape_of(name, parents, states)
     if _tag(node) == "cpt":
-        return Table(name, parents, probabilities(name, _text(node, "probabilities").split(), shape))
+        return SourceTable(name, parents, probabilities(name, _text(node, "probabilities").split(), shape))
     results = _text(node, "resultingstates").split()
     if len(results) != math.prod(shape[:-1]) or not set(results) <= set(states[name]):
         raise Unreadable(f"{name!r} needs one of its states as the result of each setting of its parents")
     certain = np.array(results)[:, None] == np.array(states[name])
-    return Table(name, parents, certain.reshape(shape).astype(float))
+    return SourceTable(name, parents, certain.reshape(shape).astype(float))
 
 
-def _check_either_order(table: Table) -> None:
+def _check_either_order(table: SourceTable) -> None:
     """The format lets the last parent run fastest, and pyAgrum the first. Its files do not say which they hold."""
     *sizes, count = table.values.shape
     first_fastest = np.moveaxis(table.values.reshape(*sizes[::-1], count).T, 0, -1)

@@ -15,7 +15,7 @@ from ppl_cf.language.question import Question
 from ppl_cf.language.terms import is_event
 from ppl_cf.results.answer import figures
 from ppl_cf.results.answer.export import answer_to_arviz
-from ppl_cf.results.answer.summary import Background, Of, Result, Summary
+from ppl_cf.results.answer.summary import AnswerSummary, Background, Of, Result
 from ppl_cf.results.report import Block, Report
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class FollowUps(NamedTuple):
     joint: Callable[[], Estimate]  # the same, with draws of its variables
 
 
-class Answer(Summary, Report):
+class Answer(AnswerSummary, Report):
     """The distribution of a query's target, given the evidence.
 
     Numbers are floats; arrays for a vector site; and Series by row when the evidence was a DataFrame. With

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl_cf.errors import QueryError, listing
 from ppl_cf.language.terms import is_event
-from ppl_cf.results.answer.summary import USUAL_PROB, Summary
+from ppl_cf.results.answer.summary import USUAL_PROB, AnswerSummary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,7 +21,7 @@ INTERVALS = {"unit": f"{USUAL_PROB:.0%} interval for a unit", "mean": f"{USUAL_P
 _STANDARD_ERRORS = 1.645  # on each side of a mean, for the same level
 
 
-def plot_answer(answer: Summary, of: str, ax: Axes | None) -> Axes:
+def plot_answer(answer: AnswerSummary, of: str, ax: Axes | None) -> Axes:
     from ppl_cf.plots import answers, series, style
 
     question, centre = answer.question, "mean" if answer.has_mean else "median"
@@ -43,7 +43,7 @@ def plot_answer(answer: Summary, of: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def plot_against_factual(answer: Summary, factual: Summary, of: str, ax: Axes | None) -> Axes:
+def plot_against_factual(answer: AnswerSummary, factual: AnswerSummary, of: str, ax: Axes | None) -> Axes:
     from ppl_cf.plots import answers, series, style
 
     question = answer.question
@@ -64,7 +64,7 @@ def plot_against_factual(answer: Summary, factual: Summary, of: str, ax: Axes | 
     return ax
 
 
-def plot_diagnostics(answer: Summary, kind: str | None, ax: Axes | None) -> Any:
+def plot_diagnostics(answer: AnswerSummary, kind: str | None, ax: Axes | None) -> Any:
     from ppl_cf.plots import diagnostics, style
 
     estimate, found, has_draws = answer.estimate, answer.diagnostics, bool(answer.background.parameters)
@@ -96,7 +96,7 @@ def plot_diagnostics(answer: Summary, kind: str | None, ax: Axes | None) -> Any:
     return np.array([figure(panel) for figure, panel in zip(draw.values(), grid, strict=True)])
 
 
-def distribution_of(answer: Summary, of: str | None = None) -> Distribution:
+def distribution_of(answer: AnswerSummary, of: str | None = None) -> Distribution:
     """That of the target for a unit, or of its mean over the posterior draws. The default is as for `interval`."""
     from ppl_cf.plots.answers import Distribution
 
@@ -109,7 +109,7 @@ def distribution_of(answer: Summary, of: str | None = None) -> Distribution:
     return Distribution(answer.estimate.values.ravel(), weights / weights.sum(), probs)
 
 
-def _band(answer: Summary, of: Any) -> Band:
+def _band(answer: AnswerSummary, of: Any) -> Band:
     from ppl_cf.plots.series import Band
 
     centre = np.asarray(answer.mean if answer.has_mean else answer.interval(1e-9, of="unit")[0])
@@ -122,15 +122,15 @@ def _band(answer: Summary, of: Any) -> Band:
     return Band(*map(np.ravel, band))
 
 
-def _states(answer: Summary) -> dict[float, str]:
+def _states(answer: AnswerSummary) -> dict[float, str]:
     labels = {value: answer.background.label(value) for value in answer.background.domain}
     return labels if any(isinstance(label, str) for label in labels.values()) else {}
 
 
-def _is_single(answer: Summary) -> bool:
+def _is_single(answer: AnswerSummary) -> bool:
     return answer.question.index is None and answer.estimate.mean.ndim == 1
 
 
-def _axis_label(answer: Summary, of: str) -> str:
+def _axis_label(answer: AnswerSummary, of: str) -> str:
     target = answer.question.target_text
     return target if of == "unit" else f"{'probability' if is_event(answer.question.target) else 'mean'} of {target}"

@@ -45,7 +45,7 @@ class Background:
     chains: int
 
 
-class Summary:
+class AnswerSummary:
     """An estimate, in the shapes in which the question was asked."""
 
     def __init__(self, question: Question, result: Result, background: Background) -> None:

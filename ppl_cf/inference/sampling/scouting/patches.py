@@ -12,7 +12,7 @@ import torch
 
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, log_prior
 from ppl_cf.inference.sampling.scouting.sight import look
-from ppl_cf.inference.solving.roots import Curve, cut_at_guards
+from ppl_cf.inference.solving.roots import Transect, cut_at_guards
 
 RUNS_PER_SLICE = 500  # roughly
 _REACH = 8.0  # of a slice, each way from its centre and from the prior's
@@ -98,10 +98,10 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
             space.cases, array.shape[1] // centres[0].size, *centres.shape[1:], *array.shape[2:]
         ).swapaxes(0, 1)
 
-    def curve(distances: np.ndarray) -> Curve:
+    def curve(distances: np.ndarray) -> Transect:
         sight = look(space, points := placed(distances))
         zeros = np.concatenate([sight.residuals, sight.guards[..., :-1]], axis=-1)
-        return Curve(by_point(sight.log_likelihood + log_prior(points)), by_point(zeros), np.zeros(0))
+        return Transect(by_point(sight.log_likelihood + log_prior(points)), by_point(zeros), np.zeros(0))
 
     origin = -(axes @ centres[..., None])[..., 0]
     low, high = np.minimum(origin, 0) - _REACH, np.maximum(origin, 0) + _REACH
