@@ -11,7 +11,7 @@ from ppl_cf.inference.sampling.budget import ENOUGH_ESS, MAX_POINTS, Budget
 from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.scouting.descent import Finds
-from ppl_cf.inference.sampling.scouting.survey import MISSED, is_missed, mass_of, may_hide_mass, scout
+from ppl_cf.inference.sampling.scouting.survey import MISSED, is_missed, may_hide_mass, scout
 from ppl_cf.inference.sampling.weighing import failing, weigh, weigh_survey, with_rare_values
 from ppl_cf.inference.task import Plan, Task
 
@@ -100,7 +100,7 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
     log_evidence = log_evidence.reshape(len(has_failed), -1)[doubted].ravel()
 
     def is_enough(finds: Finds) -> bool:
-        missed = is_missed(mass_of(finds), finds.log_likelihood, log_evidence, draws)
+        missed = is_missed(finds.log_mass, finds.log_likelihood, log_evidence, draws)
         return not (finds.has_new_branch or missed.any() or has_failed[doubted].any())
 
     survey = scout(NoiseSpace(space.problem, space.groups[doubted], space.rng), is_enough) if len(doubted) else None

@@ -27,7 +27,7 @@ class Finds(NamedTuple):
     points: np.ndarray
     log_likelihood: np.ndarray
     axes: np.ndarray  # orthonormal rows: the directions in which the likelihood is narrowest come first
-    log_width: np.ndarray  # of a normal likelihood with the same slopes, as a share of the prior's volume
+    log_mass: np.ndarray  # of the posterior around it, by the slopes: a bent ridge soon leaves any straight slice
     is_beside_guard: np.ndarray  # if so, that is only an upper bound
     has_new_branch: bool  # whether one reached a side of a switch, or a bump, that its guards show to be rare
 
@@ -81,15 +81,13 @@ def descend(space: NoiseSpace, starts: np.ndarray) -> Finds:
     # Among directions that no misfit tells apart, tiny unequal weights keep those of the noises themselves.
     ties = np.broadcast_to(np.diag(np.linspace(1e-3, 2e-3, space.dimension)), (*points.shape, space.dimension))
     axes = np.linalg.svd(np.concatenate([jacobian, ties], axis=-2), full_matrices=False)[2]
-    narrowness = np.linalg.svd(jacobian[..., :-1, :], compute_uv=False)
-    return Finds(
-        points,
-        log_likelihood,
-        axes,
-        -0.5 * np.log1p(narrowness**2).sum(-1),
-        side[..., 0] != 0,
-        _is_any_new(at_starts, guards),
-    )
+    by_misfit = (jacobian @ axes.mT) ** 2
+    precisions = by_misfit.sum(axis=-2)
+    # The prior counts at the point along the axes that the misfits pin down, and for the values of discrete sites.
+    distance = ((axes @ points[..., None])[..., 0] ** 2 * precisions / (1 + precisions)).sum(axis=-1)
+    distance += (points[..., [cells is not None for cells in space.cells_of(space.active)]] ** 2 - 1).sum(axis=-1)
+    log_mass = log_likelihood - 0.5 * (distance + np.log1p(by_misfit[..., :-1, :].sum(axis=-2)).sum(axis=-1))
+    return Finds(points, log_likelihood, axes, log_mass, side[..., 0] != 0, _is_any_new(at_starts, guards))
 
 
 def _is_any_new(at_starts: np.ndarray, at_ends: np.ndarray) -> bool:

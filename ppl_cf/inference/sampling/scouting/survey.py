@@ -23,7 +23,6 @@ _PRIOR_SHARE = 0.25  # of the proposal, which bounds every weight by that of pla
 _SAME_PLACE = 20.0  # a patch adds nothing where the proposal is already within this factor of it
 FEW_VISITS = 5
 _MATTERS = 1e-4  # a smaller share of the posterior is lost in the error bar
-_ENTROPY = 0.5 * np.log(2 * np.pi * np.e)  # the log density of a usual standard normal draw, negated
 
 
 def may_hide_mass(space: NoiseSpace, log_evidence: np.ndarray, draws: int, harmless: np.ndarray | float) -> np.ndarray:
@@ -49,18 +48,13 @@ def scout(space: NoiseSpace, is_enough: Callable[[Finds], bool] = lambda _: Fals
         # Slices are dear, so they are cut through the best finds, and through some of the others by chance.
         count = int(np.clip(_RUNS // (space.cases * space.dimension * RUNS_PER_SLICE), 6, _MOST_SCOUTS))
         count = count if _is_quick(space) else 3
-        lots = space.rng.random(finds.log_width.shape) + (-mass_of(finds)).argsort(axis=1).argsort(axis=1).clip(
+        lots = space.rng.random(finds.log_mass.shape) + (-finds.log_mass).argsort(axis=1).argsort(axis=1).clip(
             max=count // 3
         )
         own = np.arange(space.cases)[:, None], lots.argsort(axis=1)[:, :count]
         return Survey(space, finds, Patches.around(space, finds.points[own], finds.axes[own]))
     except (ModelFailure, TooManyRoots):
         return None
-
-
-def mass_of(finds: Finds) -> np.ndarray:
-    """The log mass around each find, by its slopes. A bent ridge soon leaves the straight slices through it."""
-    return finds.log_likelihood + finds.log_width + log_prior(finds.points) + finds.points.shape[-1] * _ENTROPY
 
 
 def is_missed(log_mass: np.ndarray, log_weight: np.ndarray, log_evidence: np.ndarray, draws: int) -> np.ndarray:
@@ -115,7 +109,7 @@ class Survey:
 
     @cached_property
     def log_mass(self) -> np.ndarray:
-        at_finds = np.where(self.finds.is_beside_guard, -np.inf, mass_of(self.finds))
+        at_finds = np.where(self.finds.is_beside_guard, -np.inf, self.finds.log_mass)
         return np.concatenate([at_finds, self.patches.log_mass], axis=1)
 
     def missed(self, log_evidence: np.ndarray, draws: int, by_prior: bool = False) -> np.ndarray:
