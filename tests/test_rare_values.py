@@ -86,6 +86,24 @@ def test_chains_that_miss_a_narrow_band_are_refused():
         cf.SCM(resonance).query("cost", given={"tuning": 1.0, "wear": 0.5}, method="mcmc", seed=0)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda: 1e7 * pyro.sample("fails", dist.Bernoulli(1e-6)),
+        lambda: 1e6 * ((normal("pitch") - 1).abs() < 1e-6),
+    ],
+    ids=["failure", "band"],
+)
+def test_gradients_that_miss_a_rare_loss_are_refused(loss):
+    def model():
+        level = normal("level")
+        pyro.sample("reading", dist.Normal(level, 0.1), obs=torch.tensor(0.0))
+        pyro.deterministic("cost", level + loss())
+
+    with pytest.raises(cf.ConvergenceError, match="rare values"):
+        cf.SCM(model).query("cost", method="hmc", seed=0)
+
+
 def test_failures_that_are_rare_only_together():
     def model():
         failures = [pyro.sample(f"fails_{at}", dist.Bernoulli(0.02)) for at in range(5)]

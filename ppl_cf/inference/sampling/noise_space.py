@@ -78,6 +78,11 @@ class NoiseSpace:
             ] * size
         return found
 
+    @property
+    def has_rare_rest(self) -> bool:
+        """Whether a discrete site that no evidence bears on is known to have a rare value."""
+        return any(cells and 0 < cells.least < _RARE for cells in self.cells_of(self.passive))
+
     def stretched(self, keys: list[tuple[str, World]]) -> StretchedPrior:
         """The proposal for some of the noise."""
         if (size := sum(self._sizes(keys))) > _MANY_NOISES:

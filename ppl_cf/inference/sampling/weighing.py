@@ -77,6 +77,11 @@ def with_rare_values(estimate: Estimate, space: NoiseSpace, draws: int, least_es
     return merge([(everyone, estimate), (lacking, second.take(lacking))], len(everyone)) if len(lacking) else estimate
 
 
+def checked_for_rare_values(estimate: Estimate, space: NoiseSpace) -> Estimate:
+    """The same search, for samplers that cannot draw from what it finds."""
+    return failing(estimate, _rare_values(estimate, space, SECOND_DRAWS, _LEAST_ESS_TO_OBJECT)[1], _RARE_VALUES)
+
+
 def _rare_values(estimate: Estimate, space: NoiseSpace, draws: int, least_ess: float) -> tuple[Estimate, np.ndarray]:
     """An estimate that heeds rare values of the target, and by group, whether the first has overlooked any."""
     count = len(space.groups)
@@ -104,7 +109,7 @@ def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, 
         estimate = failing(estimate, space.any_in_group(survey.missed(log_evidence, draws) & is_better), MISSED)
     else:
         second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate
-    estimate = failing(estimate, _rare_values(estimate, space, draws, _LEAST_ESS_TO_OBJECT)[1], _RARE_VALUES)
+    estimate = checked_for_rare_values(estimate, space)
     error = np.hypot(estimate.mcse, second.mcse) + 1e-13 * np.abs(second.mean)
     # Among many numbers, one will be far out by chance.
     differs = np.abs(estimate.mean - second.mean) > (_DISAGREEMENT + 0.2 * np.log(error.size)) * error

@@ -17,7 +17,8 @@ from ppl_cf.inference.particles import Particles
 from ppl_cf.inference.problem import Problem, pose
 from ppl_cf.inference.sampling.budget import ENOUGH_ESS, Budget
 from ppl_cf.inference.sampling.curvature import _is_quadratic, has_affordable_curvature
-from ppl_cf.inference.sampling.noise_space import with_error
+from ppl_cf.inference.sampling.noise_space import NoiseSpace, with_error
+from ppl_cf.inference.sampling.weighing import checked_for_rare_values
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.steps import predict_all, run_conditioned
 from ppl_cf.inference.taped.density import Draws
@@ -29,6 +30,7 @@ from ppl_cf.memory import check_memory
 
 _FEW_NOISES = 12  # up to here, "mcmc" searches more thoroughly for modes
 MANY_NOISES = 256  # past this, the samplers without a tape take minutes and seldom succeed
+_MOST_SCOUTED = 48  # noises; with more, a search for rare values of the target would cost more than the answer
 _FEW_GROUPS = 16  # a tape takes groups one by one, and the other samplers all at once
 _PILOT_DRAWS, _PILOT_ESS = 512, 8  # at this rate, importance sampling soon has enough
 _CELLS_PER_BATCH = 2**26  # a long story pays for every batch, so they are large
@@ -123,6 +125,8 @@ def each_group(first: TapedStory, sampler: Sampler, groups: np.ndarray, bar: tqd
     for at, group in enumerate(groups):
         story = TapedStory.of(first.problem, first.request, group) if group else first
         estimate = sampler(story, bar)
+        if story.tape.dimension <= _MOST_SCOUTED and at < _FEW_GROUPS:
+            estimate = checked_for_rare_values(estimate, NoiseSpace(story.problem, np.array([group]), story.rng))
         if story.request.keep:
             estimate = estimate.resampled(story.request.keep, story.rng)
         elif len(groups) > _FEW_GROUPS:

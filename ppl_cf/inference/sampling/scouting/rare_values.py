@@ -54,6 +54,9 @@ def scout_target(space: NoiseSpace, estimate: Estimate) -> Survey | None:
         or not problem.structure.batched
     ):
         return None
+    # Chains and filters draw the noise that no evidence bears on from its plain prior.
+    if estimate.method not in ("importance", "svi") and space.has_rare_rest:
+        return scout(Tilted(space, estimate))
     if not (reader.kinked or reader.turned or any(_switches(problem.question.target))):
         return None
     tilted = Tilted(space, estimate)
@@ -74,7 +77,7 @@ def is_overlooked(survey: Survey, space: NoiseSpace, estimate: Estimate, log_evi
     ess = estimate.per_group["ess"].repeat(space.problem.parts)[:, None]
     with np.errstate(all="ignore"):
         distance = np.exp(survey.log_likelihood - plain.likelihood(survey.places)[0])
-        shift = np.exp(survey.log_mass - log_evidence[:, None])
+        shift = np.exp(survey.log_mass - np.maximum(log_evidence, survey.log_mass.max(axis=1))[:, None])
         is_seldom = ess * shift / distance < FEW_VISITS
     return space.any_in_group(is_seldom & (distance > _FAR) & (shift * np.sqrt(ess) > _MATTERS))
 
