@@ -82,7 +82,7 @@ def test_a_tiny_disc_is_weighed_or_refused():
 
 
 def test_chains_that_miss_a_narrow_band_are_refused():
-    with pytest.raises(cf.ConvergenceError, match="rare values"):
+    with pytest.raises(cf.ConvergenceError, match="no reliable answer"):
         cf.SCM(resonance).query("cost", given={"tuning": 1.0, "wear": 0.5}, method="mcmc", seed=0)
 
 

@@ -24,7 +24,8 @@ class Unsolved(ModelError):
     def __init__(self, names: list[str], is_flat: bool = False) -> None:
         super().__init__(
             f"The exact evidence on {listing(names)} cannot be treated: a continuous deterministic site must always "
-            "answer to a noise of its own. Add such a noise, or observe an interval instead, as in '1.9 < Y < 2.1'."
+            "answer to a noise of its own, with the same shape. Add such a noise, give the elements of a vector a site "
+            "each, or observe an interval instead, as in '1.9 < Y < 2.1'."
         )
         self.names, self.is_flat = names, is_flat
 

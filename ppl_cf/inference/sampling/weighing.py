@@ -109,13 +109,13 @@ def cross_checked(estimate: Estimate, space: NoiseSpace, survey: Survey | None, 
         estimate = failing(estimate, space.any_in_group(survey.missed(log_evidence, draws) & is_better), MISSED)
     else:
         second = weigh("importance", space, space.prior_outcomes(draws), _LEAST_ESS_TO_OBJECT).estimate
-    estimate = checked_for_rare_values(estimate, space)
     error = np.hypot(estimate.mcse, second.mcse) + 1e-13 * np.abs(second.mean)
     # Among many numbers, one will be far out by chance.
     differs = np.abs(estimate.mean - second.mean) > (_DISAGREEMENT + 0.2 * np.log(error.size)) * error
     differs = differs.reshape(len(differs), -1).any(axis=1)
     differs[list(second.failures)] = False
-    return failing(estimate, differs, "a second estimate, by importance sampling, disagrees with it")
+    estimate = failing(estimate, differs, "a second estimate, by importance sampling, disagrees with it")
+    return checked_for_rare_values(estimate, space)
 
 
 def failing(estimate: Estimate, groups: np.ndarray, why: str) -> Estimate:

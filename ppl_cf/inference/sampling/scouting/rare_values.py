@@ -19,6 +19,7 @@ from ppl_cf.model.program import ModelFailure
 
 _CASES_PROBED = 8
 _MANY_VALUES = 8  # a guard with more is taken as continuous
+_OUT_OF_REACH = 3.0  # spreads of a guard; if even the stretched probes stay this far from 0, it is an idle safeguard
 _FAR = 5.0  # standard deviations of the target
 _MATTERS = 0.2  # of an error bar
 _PROBES, _FEW_PROBES = 512, 3
@@ -75,9 +76,11 @@ def is_overlooked(survey: Survey, space: NoiseSpace, estimate: Estimate, log_evi
     """By group: whether the scouts found far values that move the mean, and that the draws would seldom meet."""
     plain = NoiseSpace(space.problem, space.groups, space.rng, is_whole=True)
     ess = estimate.per_group["ess"].repeat(space.problem.parts)[:, None]
+    patches = survey.patches
+    log_total = np.maximum(log_evidence, patches.log_mass.max(axis=1))  # poor draws understate the evidence
     with np.errstate(all="ignore"):
-        distance = np.exp(survey.log_likelihood - plain.likelihood(survey.places)[0])
-        shift = np.exp(survey.log_mass - np.maximum(log_evidence, survey.log_mass.max(axis=1))[:, None])
+        distance = np.exp(patches.log_likelihood - plain.likelihood(patches.peaks)[0])
+        shift = np.exp(patches.log_mass - log_total[:, None])
         is_seldom = ess * shift / distance < FEW_VISITS
     return space.any_in_group(is_seldom & (distance > _FAR) & (shift * np.sqrt(ess) > _MATTERS))
 
@@ -95,7 +98,8 @@ def _switches(term: Term) -> Iterator[Term]:
 
 def _may_hide_a_region(guards: np.ndarray) -> bool:
     """By guard and probe. Whether the probes miss one side of a switch, a bump, or the band between two switches."""
-    guards = guards[guards.std(axis=1) > STEEP]
+    spread = guards.std(axis=1)
+    guards = guards[(spread > STEEP) & (np.abs(guards).min(axis=1) < _OUT_OF_REACH * spread)]
     guards = guards[(np.diff(np.sort(guards, axis=1), axis=1) > 0).sum(axis=1) > _MANY_VALUES]  # continuous ones
     is_smooth = np.abs(guards).max(axis=1) < np.sqrt(SHARP)
     if (np.minimum((guards > 0).sum(axis=1), (guards < 0).sum(axis=1)) < _FEW_PROBES).any():

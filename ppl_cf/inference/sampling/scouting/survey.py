@@ -103,19 +103,12 @@ class Survey:
         """At the finds, and then at the patches' peaks."""
         return np.concatenate([self.finds.log_likelihood, self.patches.log_likelihood], axis=1)
 
-    @cached_property
-    def places(self) -> np.ndarray:
-        return np.concatenate([self.finds.points, self.patches.peaks], axis=1)
-
-    @cached_property
-    def log_mass(self) -> np.ndarray:
-        at_finds = np.where(self.finds.is_beside_guard, -np.inf, self.finds.log_mass)
-        return np.concatenate([at_finds, self.patches.log_mass], axis=1)
-
     def missed(self, log_evidence: np.ndarray, draws: int, by_prior: bool = False) -> np.ndarray:
         """Which of those places draws of this proposal miss, or those of the prior."""
-        log_weight = self.log_likelihood + (0 if by_prior else self.log_ratio(self.places))
-        return is_missed(self.log_mass, log_weight, log_evidence, draws)
+        points = np.concatenate([self.finds.points, self.patches.peaks], axis=1)
+        at_finds = np.where(self.finds.is_beside_guard, -np.inf, self.finds.log_mass)
+        log_weight = self.log_likelihood + (0 if by_prior else self.log_ratio(points))
+        return is_missed(np.concatenate([at_finds, self.patches.log_mass], axis=1), log_weight, log_evidence, draws)
 
     @cached_property
     def _prior(self) -> StretchedPrior:
