@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from ppl_cf.errors import ImpossibleEvidenceError, ModelError, QueryError, TooLargeError, listing, suggestion
-from ppl_cf.inference.abduction import Abduction, abduct_once
+from ppl_cf.inference.asking.abduction import Abduction, abduct_once
+from ppl_cf.inference.asking.meaning import check_meaning
+from ppl_cf.inference.asking.targets import estimate_all
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.evidence import Undefined, Unsolved
 from ppl_cf.inference.hidden_noise import Noise, check_noise
-from ppl_cf.inference.meaning import check_meaning
 from ppl_cf.inference.running.handlers import UnreadPath
 from ppl_cf.inference.running.variants import Unobserved, WithDraws, in_shape_of
-from ppl_cf.inference.targets import estimate_all
 from ppl_cf.inference.task import Request
 from ppl_cf.isolation import building, callers_dtype, run_isolated
 from ppl_cf.language.actions import Do, Drawn

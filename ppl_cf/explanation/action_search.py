@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_cf.explanation.levers import Lever
+from ppl_cf.inference.asking.units import Units
 from ppl_cf.inference.evidence import weigh_events
 from ppl_cf.inference.particles import Particles
-from ppl_cf.inference.units import Units
 from ppl_cf.language.terms import Term
 from ppl_cf.model.program import Arrays
 

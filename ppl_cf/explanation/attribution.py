@@ -13,7 +13,7 @@ from ppl_cf.explanation.ranking import root_cause_scores
 from ppl_cf.explanation.setting import abduct, affordable_runs, assumptions, sites_read, upstream
 from ppl_cf.explanation.shapley import runs_for_contributions
 from ppl_cf.explanation.shares import BLOCKS, exact_shares, sampled_shares
-from ppl_cf.inference.abduction import Abduction
+from ppl_cf.inference.asking.abduction import Abduction
 from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
 from ppl_cf.results.report import Block, Report

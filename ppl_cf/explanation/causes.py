@@ -24,7 +24,7 @@ from ppl_cf.explanation.setting import (
     usual_values,
 )
 from ppl_cf.explanation.witnesses import Trials, WitnessSearch
-from ppl_cf.inference.abduction import Abduction, probability_rows
+from ppl_cf.inference.asking.abduction import Abduction, probability_rows
 from ppl_cf.inference.hidden_noise import undetermined
 from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question

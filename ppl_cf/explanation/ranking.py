@@ -11,7 +11,7 @@ import numpy as np
 
 from ppl_cf.explanation.setting import affordable_runs
 from ppl_cf.explanation.shapley import Game
-from ppl_cf.inference.abduction import Abduction
+from ppl_cf.inference.asking.abduction import Abduction
 from ppl_cf.language.question import Question
 from ppl_cf.model.structure import Structure
 

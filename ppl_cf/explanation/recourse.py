@@ -24,9 +24,9 @@ from ppl_cf.explanation.setting import (
     sites_read,
     upstream,
 )
-from ppl_cf.inference.abduction import Abduction
+from ppl_cf.inference.asking.abduction import Abduction
+from ppl_cf.inference.asking.units import Units
 from ppl_cf.inference.task import Request
-from ppl_cf.inference.units import Units
 from ppl_cf.language.question import Question
 from ppl_cf.progress import progress
 from ppl_cf.results.answering import answer

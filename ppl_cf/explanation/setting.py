@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from ppl_cf.errors import QueryError
-from ppl_cf.inference.abduction import Abduction
+from ppl_cf.inference.asking.abduction import Abduction
+from ppl_cf.inference.asking.units import Units
 from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.task import Request
-from ppl_cf.inference.units import Units
 from ppl_cf.language.question import Question
 from ppl_cf.language.terms import Constant, variables
 from ppl_cf.model.program import Arrays

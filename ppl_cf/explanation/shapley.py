@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import comb, ndtri
 
-from ppl_cf.inference.abduction import fresh_noise
+from ppl_cf.inference.asking.abduction import fresh_noise
+from ppl_cf.inference.asking.units import Change, Units, by_unit
 from ppl_cf.inference.evidence import undefined_target
-from ppl_cf.inference.units import Change, Units, by_unit
 from ppl_cf.language.question import Question
 from ppl_cf.model.program import Arrays
 

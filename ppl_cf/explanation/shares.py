@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_cf.explanation.shapley import Game, exact_contributions
-from ppl_cf.inference.abduction import Abduction, noise_cuts
+from ppl_cf.inference.asking.abduction import Abduction, noise_cuts
 from ppl_cf.language.question import Question
 from ppl_cf.progress import progress
 

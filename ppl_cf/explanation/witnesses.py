@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ppl_cf.errors import TooLargeError
-from ppl_cf.inference.units import Units, by_unit
+from ppl_cf.inference.asking.units import Units, by_unit
 from ppl_cf.language.terms import Term, same
 from ppl_cf.progress import expect
 

@@ -38,7 +38,10 @@ def pareto_k(values: np.ndarray) -> float:
     excess = largest[1:] - largest[0]
     if size < 5 or (np.diff(excess) > 1e-9 * largest[-1]).sum() < size / 2 or excess[size // 4] <= 0:
         return -np.inf
-    return float(stats.fit_generalized_pareto(torch.tensor(excess / excess[-1]))[0])
+    try:
+        return float(stats.fit_generalized_pareto(torch.tensor(excess / excess[-1]))[0])
+    except ZeroDivisionError:  # Pyro's fit divides by the shape, which is 0 for an exponential tail
+        return 0.0
 
 
 def has_power_tail(distances: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 class Method(NamedTuple):
     name: str
-    module: str  # in this package
+    module: str  # in ppl_cf.inference
     is_exact: bool = False
     runs_model: bool = True  # if so, it takes only rows that observe the same sites
     in_auto: bool = True

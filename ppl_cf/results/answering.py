@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from ppl_cf.errors import ModelError, QueryError, UndeterminedError, listing
+from ppl_cf.inference.asking.targets import has_exact_plan
 from ppl_cf.inference.estimate import Estimate, weighted_sum
 from ppl_cf.inference.exact.joint import with_variables
 from ppl_cf.inference.methods import EXACT
-from ppl_cf.inference.targets import has_exact_plan
 from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question
 from ppl_cf.language.shapes import linear_parts

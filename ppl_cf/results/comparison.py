@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.errors import ConvergenceError, ModelError, QueryError, TooLargeError
-from ppl_cf.inference.engine import methods_worth_trying
+from ppl_cf.inference.asking.engine import methods_worth_trying
 from ppl_cf.inference.estimate import quantiles
 from ppl_cf.inference.methods import EXACT, FOR_LARGE, NAMES
 from ppl_cf.inference.task import Request

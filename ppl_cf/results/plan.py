@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ppl_cf.errors import ModelError, TooLargeError
-from ppl_cf.inference.engine import first_plan
+from ppl_cf.inference.asking.engine import first_plan
 from ppl_cf.inference.methods import EXACT
 from ppl_cf.inference.task import Request
 from ppl_cf.language.question import Question

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_cf.errors import ConvergenceError, QueryError, listing
-from ppl_cf.inference.abduction import Abduction
+from ppl_cf.inference.asking.abduction import Abduction
 from ppl_cf.inference.task import Request
 from ppl_cf.language.actions import Do, read_action
 from ppl_cf.language.question import Given, Question

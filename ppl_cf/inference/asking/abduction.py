@@ -7,17 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from ppl_cf.errors import QueryError, listing
-from ppl_cf.inference.engine import estimate
+from ppl_cf.inference.asking.engine import estimate
+from ppl_cf.inference.asking.meaning import check_meaning
+from ppl_cf.inference.asking.rows import distinct_rows
+from ppl_cf.inference.asking.units import Units, normal_quantile
 from ppl_cf.inference.evidence import check_particles, weigh_events, weigh_observations
-from ppl_cf.inference.meaning import check_meaning
 from ppl_cf.inference.methods import EXACT
 from ppl_cf.inference.particles import Particles, Run
 from ppl_cf.inference.problem import Problem, pose
-from ppl_cf.inference.rows import distinct_rows
 from ppl_cf.inference.scope import FACTUAL
 from ppl_cf.inference.steps import run_conditioned
 from ppl_cf.inference.task import Request
-from ppl_cf.inference.units import Units, normal_quantile
 from ppl_cf.language.question import Question, show
 from ppl_cf.language.terms import Operation, Supplied, Variable, World
 from ppl_cf.model.program import Arrays

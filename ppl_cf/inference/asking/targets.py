@@ -12,11 +12,11 @@ from dataclasses import replace
 import numpy as np
 
 from ppl_cf.errors import Error, QueryError, TooLargeError
-from ppl_cf.inference.engine import estimate, first_plan
+from ppl_cf.inference.asking.engine import estimate, first_plan
+from ppl_cf.inference.asking.rows import rows_by_pattern
 from ppl_cf.inference.estimate import Estimate
 from ppl_cf.inference.evidence import undefined_target
 from ppl_cf.inference.methods import EXACT
-from ppl_cf.inference.rows import rows_by_pattern
 from ppl_cf.inference.task import Request, Task
 from ppl_cf.language.question import Question
 from ppl_cf.language.shapes import Shapes, by_element, mixtures, shape_of, with_index_outermost

@@ -8,13 +8,13 @@ from importlib import import_module
 import numpy as np
 
 from ppl_cf.errors import ConvergenceError, Error, ModelError, QueryError, TooLargeError, UndeterminedError, listing
+from ppl_cf.inference.asking.rows import distinct_rows, rows_by_pattern
 from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge, merge_rows
 from ppl_cf.inference.evidence import Unsolved, undefined_target
 from ppl_cf.inference.exact.twin import is_determined
 from ppl_cf.inference.exact.twin_network import NoTables
 from ppl_cf.inference.methods import Method, methods_for
 from ppl_cf.inference.problem import Problem
-from ppl_cf.inference.rows import distinct_rows, rows_by_pattern
 from ppl_cf.inference.taped.tape import Untaped
 from ppl_cf.inference.task import Plan, Request, Task
 from ppl_cf.language.equality import Precision
@@ -141,7 +141,7 @@ def _plans(task: Task, methods: list[Method]) -> Iterator[tuple[Method, Plan]]:
     for method in methods:
         if method.runs_model:
             _check_rows_are_alike(task)
-        plan = import_module(f"{__package__}.{method.module}").plan(task)
+        plan = import_module(f"ppl_cf.inference.{method.module}").plan(task)
         if isinstance(plan, Error):
             refusals.append(plan)
         else:

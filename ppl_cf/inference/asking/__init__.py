@@ -1,0 +1,1 @@
+"""From a checked question to an estimate or to particles: rows, targets, and the choice of a method."""
