@@ -138,3 +138,17 @@ def test_multinomial_counts_with_an_empty_class():
         pyro.sample("votes", dist.Multinomial(50, shares), obs=torch.tensor([40.0, 10.0, 0.0]))
 
     assert_close(cf.SCM(model).query("shares", seed=0, time_limit=60), np.array([41, 11, 1]) / 53)
+
+
+def test_a_lottery_is_answered_or_refused():
+    def lottery():
+        first, second = (pyro.sample(name, dist.Categorical(torch.ones(1000))) for name in ("first", "second"))
+        prize = 1e7 * ((first == 417) & (second == 62))
+        pyro.deterministic("wealth", pyro.sample("savings", dist.Normal(0.0, 1.0)) + prize)
+
+    try:
+        answer = cf.SCM(lottery).query("wealth", seed=0)
+    except cf.ConvergenceError as error:
+        assert "rare values" in str(error)
+    else:
+        assert answer.mean == pytest.approx(10, abs=4 * answer.mcse)

@@ -18,6 +18,7 @@ from ppl_cf.model.mechanism import Mechanism
 _MOST_GUARDS = 512
 _WIDEST_GUARD = 64  # times the widest site: a hidden layer is watched, and a kernel matrix is not
 SHARP = 1e30  # a smooth bend is only as narrow as its guard is steep. A switch always is, in any units.
+_ONE_VALUE = 10.0  # steep enough that the next whole number is not near
 _QUARTILE = 0.6745  # of the standard normal distribution
 
 _COMPARE = {
@@ -57,8 +58,13 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if args and _is_real(args[0]) and len(self.run.guard) < _MOST_GUARDS:
-            self._note(getattr(func, "__name__", "").strip("_"), args[0], [*args[1:], *(kwargs or {}).values()])
+        name = getattr(func, "__name__", "").strip("_")
+        if args and len(self.run.guard) < _MOST_GUARDS:
+            if name in ("eq", "ne") and isinstance(args[1], torch.Tensor | int | float):
+                # A coincidence is a bump that is one value wide.
+                self._keep(args[0].double() - 1.0 * args[1], _ONE_VALUE)
+            elif _is_real(args[0]):
+                self._note(name, args[0], [*args[1:], *(kwargs or {}).values()])
         return func(*args, **(kwargs or {}))
 
     def _note(self, name: str, first: torch.Tensor, rest: list[Any]) -> None:
