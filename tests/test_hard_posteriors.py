@@ -25,7 +25,7 @@ def assert_close(answer, expected):
     assert np.all(np.abs(answer.mean - np.asarray(expected)) <= 4.5 * answer.mcse + 1e-6)
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", [*range(32), 2260, 2676])  # the last two are very thin, bent ridges
 def test_generated_cases(seed):
     _, outcome, detail = GENERATOR["verdict"](seed)
     assert outcome == "right", detail

@@ -12,7 +12,7 @@ from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
 from ppl_cf.inference.sampling.scouting.descent import Finds
 from ppl_cf.inference.sampling.scouting.survey import MISSED, is_missed, may_hide_mass, scout
-from ppl_cf.inference.sampling.weighing import failing, weigh, weigh_survey, with_rare_values
+from ppl_cf.inference.sampling.weighing import along_lines, failing, weigh, weigh_survey, with_rare_values
 from ppl_cf.inference.task import Plan, Task
 
 _REFINING_CELLS = 2**27  # a second or two for a written model
@@ -110,7 +110,7 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
     is_lacking = survey.space.any_in_group(missed)
     if not (is_lacking | has_failed[doubted]).any():
         return estimate
-    second, _ = weigh_survey(survey, draws, least_ess)
+    second = along_lines(weigh_survey(survey, draws, least_ess).estimate, survey, least_ess)
     # An unbiased estimate of the evidence is seldom far too large, so if the first was, the scouts have missed a part.
     has_lost = (
         second.per_group["log_evidence"] < estimate.per_group["log_evidence"][doubted] - _SELDOM * space.problem.parts

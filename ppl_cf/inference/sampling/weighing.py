@@ -8,8 +8,11 @@ import numpy as np
 from ppl_cf.inference.convergence import pareto_k
 from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, Outcomes, with_error
+from ppl_cf.inference.sampling.scouting.lines import LINES, Lines
 from ppl_cf.inference.sampling.scouting.rare_values import is_overlooked, scout_target
 from ppl_cf.inference.sampling.scouting.survey import MISSED, Survey
+from ppl_cf.inference.solving.roots import TooManyRoots
+from ppl_cf.model.program import ModelFailure
 
 SECOND_DRAWS = 4096  # at least, for the estimate that checks another
 _RARE_VALUES = "a search finds rare values of the target that move its mean, and that the draws do not meet"
@@ -68,6 +71,23 @@ def weigh_survey(survey: Survey, draws: int, least_ess: float) -> Weighed:
     outcomes = space.outcomes(points, survey.log_ratio(points), is_exploring=True)
     estimate, log_evidence = weigh("importance", space, outcomes, least_ess)
     return Weighed(failing(estimate, space.any_in_group(survey.missed(log_evidence, draws)), MISSED), log_evidence)
+
+
+def along_lines(estimate: Estimate, survey: Survey, least_ess: float) -> Estimate:
+    """Draw again by line sampling, for the groups where patches have failed and it does not."""
+    if not (estimate.failures and (lines := Lines.across(survey))):
+        return estimate
+    space = survey.space
+    try:
+        second, log_evidence = weigh(
+            "importance", space, space.outcomes(*lines.draw(LINES), is_exploring=True), least_ess
+        )
+        is_lacking = space.any_in_group(lines.missed(survey, log_evidence, LINES))
+    except (ModelFailure, TooManyRoots):
+        return estimate
+    mended = np.array([at for at in estimate.failures if at not in second.failures and not is_lacking[at]], dtype=int)
+    everyone = np.arange(len(is_lacking))
+    return merge([(everyone, estimate), (mended, second.take(mended))], len(everyone)) if len(mended) else estimate
 
 
 def with_rare_values(estimate: Estimate, space: NoiseSpace, draws: int, least_ess: float) -> Estimate:

@@ -5,7 +5,9 @@ and then wherever it is still too coarse. The product of the slices is a *patch*
 they have, and an exact density.
 """
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +25,31 @@ _CELLS_PER_ROUND, _MOST_ROUNDS = 8, 24
 _SPLITS = np.array([0.1, 0.5, 0.9])  # a narrow peak lies at an end of its cell
 
 
+class Slices(NamedTuple):
+    """The posterior along some lines, by case, point and axis."""
+
+    edges: np.ndarray  # of the cells, as distances from the point
+    heights: np.ndarray  # the log density there
+    log_shares: np.ndarray  # of each cell
+    log_area: np.ndarray
+
+    @classmethod
+    @np.errstate(divide="ignore", invalid="ignore")
+    def of(cls, space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> "Slices":
+        edges, heights = (np.moveaxis(each, 0, -1) for each in _slices(space, centres, axes))
+        is_empty = ~np.isfinite(heights).any(axis=-1, keepdims=True)
+        heights = np.where(is_empty, -0.5 * edges**2, heights)
+        cells = np.logaddexp(heights[..., 1:], heights[..., :-1]) + np.log(np.diff(edges) / 2)
+        areas = np.logaddexp.reduce(cells, axis=-1)
+        return cls(edges, heights, cells - areas[..., None], areas)
+
+    def draw_one(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """A distance along each line, and its log density."""
+        cells = (self.log_shares + rng.gumbel(size=self.log_shares.shape)).argmax(axis=-1)[..., None]
+        low, high = (np.take_along_axis(self.edges, cells + side, -1)[..., 0] for side in (0, 1))
+        return rng.uniform(low, high), np.take_along_axis(self.log_shares, cells, -1)[..., 0] - np.log(high - low)
+
+
 @dataclass(frozen=True)
 class Patches:
     """By case and patch."""
@@ -38,11 +65,7 @@ class Patches:
     @classmethod
     @np.errstate(divide="ignore", invalid="ignore")
     def around(cls, space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> "Patches":
-        edges, heights = (np.moveaxis(each, 0, -1) for each in _slices(space, centres, axes))
-        is_empty = ~np.isfinite(heights).any(axis=-1, keepdims=True)
-        heights = np.where(is_empty, -0.5 * edges**2, heights)
-        cells = np.logaddexp(heights[..., 1:], heights[..., :-1]) + np.log(np.diff(edges) / 2)
-        areas = np.logaddexp.reduce(cells, axis=-1)
+        edges, heights, log_shares, areas = Slices.of(space, centres, axes)
 
         # The slices' own peaks together are best where the axes do not interact, and one of them alone elsewhere.
         moves = np.take_along_axis(edges, heights.argmax(axis=-1)[..., None], axis=-1) * axes
@@ -50,9 +73,7 @@ class Patches:
         density = _log_density(space, tries.reshape(space.cases, -1, space.dimension)).reshape(tries.shape[:3])
         peaks = np.take_along_axis(tries, density.argmax(axis=2)[..., None, None], axis=2)[:, :, 0]
         log_mass = density.max(axis=2) + (areas - heights.max(axis=-1)).sum(axis=-1)
-        return cls(
-            centres, axes, edges, cells - areas[..., None], peaks, density.max(axis=2) - log_prior(peaks), log_mass
-        )
+        return cls(centres, axes, edges, log_shares, peaks, density.max(axis=2) - log_prior(peaks), log_mass)
 
     def take(self, picks: np.ndarray) -> "Patches":
         """Some patches of each case."""
@@ -87,6 +108,7 @@ def _log_density(space: NoiseSpace, points: np.ndarray) -> np.ndarray:
 
 def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Sorted distances along each axis, and the log density there, by point, case, patch and axis."""
+    lines = axes.shape[:3]
 
     def placed(distances: np.ndarray) -> np.ndarray:
         return (centres[:, None, :, None] + distances.swapaxes(0, 1)[..., None] * axes[:, None]).reshape(
@@ -95,7 +117,7 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
 
     def by_point(array: np.ndarray) -> np.ndarray:
         return array.reshape(
-            space.cases, array.shape[1] // centres[0].size, *centres.shape[1:], *array.shape[2:]
+            space.cases, array.shape[1] // math.prod(lines[1:]), *lines[1:], *array.shape[2:]
         ).swapaxes(0, 1)
 
     def curve(distances: np.ndarray) -> Transect:
@@ -105,7 +127,7 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
 
     origin = -(axes @ centres[..., None])[..., 0]
     low, high = np.minimum(origin, 0) - _REACH, np.maximum(origin, 0) + _REACH
-    edges = np.sort(np.concatenate([np.linspace(low, high, _FIRST_POINTS), np.zeros((1, *centres.shape))]), axis=0)
+    edges = np.sort(np.concatenate([np.linspace(low, high, _FIRST_POINTS), np.zeros((1, *lines))]), axis=0)
     edges, heights = cut_at_guards(curve, edges, curve(edges), _BESIDE)
     edges, heights = np.where(np.isnan(edges), high, edges), np.where(np.isnan(heights), -np.inf, heights)
     for _ in range(_MOST_ROUNDS):
@@ -117,7 +139,7 @@ def _slices(space: NoiseSpace, centres: np.ndarray, axes: np.ndarray) -> tuple[n
         count = min(is_coarse.sum(axis=0).max(), _CELLS_PER_ROUND)
         worst = np.argpartition(doubt, -count, axis=0)[-count:]
         new = np.take_along_axis(edges, worst, 0) + np.multiply.outer(_SPLITS, np.take_along_axis(widths, worst, 0))
-        new = new.reshape(-1, *centres.shape)
+        new = new.reshape(-1, *lines)
         edges, heights = (
             np.concatenate([edges, new]),
             np.concatenate([heights, by_point(_log_density(space, placed(new)))]),
