@@ -14,6 +14,8 @@ from scipy import stats
 import ppl_cf as cf
 
 GENERATOR = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "hard_posteriors.py"))
+# Thin, bent ridges; values past 2^53; a rare branch in the middle of a list; a rare loss in an oblique tail.
+HARDEST = [2260, 2676, 4108, 4087, 4431, 4265, 4277]
 GRID = np.linspace(-9, 9, 400_001)
 
 
@@ -25,7 +27,7 @@ def assert_close(answer, expected):
     assert np.all(np.abs(answer.mean - np.asarray(expected)) <= 4.5 * answer.mcse + 1e-6)
 
 
-@pytest.mark.parametrize("seed", [*range(32), 2260, 2676])  # the last two are very thin, bent ridges
+@pytest.mark.parametrize("seed", [*range(32), *HARDEST])
 def test_generated_cases(seed):
     _, outcome, detail = GENERATOR["verdict"](seed)
     assert outcome == "right", detail

@@ -74,8 +74,8 @@ def weigh_survey(survey: Survey, draws: int, least_ess: float) -> Weighed:
 
 
 def along_lines(estimate: Estimate, survey: Survey, least_ess: float) -> Estimate:
-    """Draw again by line sampling, for the groups where patches have failed and it does not."""
-    if not (estimate.failures and (lines := Lines.across(survey))):
+    """Draw by line sampling where patches have failed or may have left out part of a ridge, and it does not fail."""
+    if not ((estimate.failures or survey.may_be_bent) and (lines := Lines.across(survey))):
         return estimate
     space = survey.space
     try:
@@ -85,7 +85,8 @@ def along_lines(estimate: Estimate, survey: Survey, least_ess: float) -> Estimat
         is_lacking = space.any_in_group(lines.missed(survey, log_evidence, LINES))
     except (ModelFailure, TooManyRoots):
         return estimate
-    mended = np.array([at for at in estimate.failures if at not in second.failures and not is_lacking[at]], dtype=int)
+    is_lacking[list(second.failures)] = True
+    mended = np.flatnonzero(~is_lacking)
     everyone = np.arange(len(is_lacking))
     return merge([(everyone, estimate), (mended, second.take(mended))], len(everyone)) if len(mended) else estimate
 

@@ -67,9 +67,10 @@ def _among(problem: Problem, trials: Arrays, names: list[str]) -> dict[str, tupl
     for name in names:
         values = np.sort(trials[name], axis=0)
         atoms, values = np.unique(values[1:][values[1:] == values[:-1]]), values[np.isfinite(values)]
-        if not np.isin(values, atoms).all() and not (values == values.round()).all():
+        eps = float(np.finfo(np.float32 if problem.is_single_precision(name) else float).eps)
+        is_whole = ((values == values.round()) & (eps * np.abs(values) < 0.25)).all()  # all large floats are
+        if not np.isin(values, atoms).all() and not is_whole:
             levels = np.unique(values)
-            eps = float(np.finfo(np.float32 if problem.is_single_precision(name) else float).eps)
             scale = Scale(float(np.median(np.abs(levels - np.median(levels)))), float(np.median(np.abs(levels))), eps)
             if scale.spread < _FEW_FLOATS * eps * scale.size:  # values collide by rounding alone
                 atoms = atoms[[(values == atom).mean() > 0.02 for atom in atoms]] if len(atoms) else atoms

@@ -14,6 +14,7 @@ from ppl_cf.inference.sampling.scouting.sight import Sight, look
 
 _STEP = 1e-2  # for slopes: wide enough for float32, and for values far from 0
 _FINEST_STEP = 1e-4
+_FEW_VALUES = 64  # a site with more is, near enough, continuous
 _MOST_ROUNDS = 30
 STEEP = 10.0  # a gentler guard bends the model over so wide a stretch that the prior's draws see it
 NEAR_GUARD = 3.0  # a smooth bend, such as a sigmoid's, lies within this of its guard's zero
@@ -119,6 +120,9 @@ def _with_slopes(space: NoiseSpace, points: np.ndarray, steps: np.ndarray) -> tu
     # The distance from the hard evidence is cut off at 0, so there it is the steeper side that is true.
     steeper = np.where(np.abs(ahead) > np.abs(behind), ahead, behind)[..., -1, :]
     slopes[..., -1, :] = steeper * (values[..., -1, :1] > 0)
+    # The stretch of a rare value can be narrower than the step, and then the jumps on its two sides look like a slope.
+    sites = space.problem.sites
+    slopes[..., np.repeat([0 < sites[name].categories <= _FEW_VALUES for name, _ in space.active], space.sizes)] = 0
     slopes /= steps[..., None]
     return Sight(*(part[:, :, 0].clip(-1e120, 1e120) if part.ndim > 3 else part[:, :, 0] for part in sight)), slopes
 

@@ -22,6 +22,7 @@ _RUNS_PER_ROUND = 2**10  # of the scouts' descent
 _PRIOR_SHARE = 0.25  # of the proposal, which bounds every weight by that of plain importance sampling
 _SAME_PLACE = 20.0  # a patch adds nothing where the proposal is already within this factor of it
 FEW_VISITS = 5
+_SMALL_SHARE = 0.01
 _MATTERS = 1e-4  # a smaller share of the posterior is lost in the error bar
 
 
@@ -116,7 +117,7 @@ class Survey:
 
     @cached_property
     def _mixture(self) -> tuple[Patches, np.ndarray]:
-        """The heaviest patches that are not in one place, and the shares of the prior and of each of them."""
+        """The heaviest patches in different places, centred ones first; and the shares of the prior and of each of them."""
         patches, peaks = self.patches, self.patches.peaks
         densities = np.stack([patches.log_density(patch, peaks) for patch in range(peaks.shape[1])], axis=1)
         own, covered = np.einsum("cpp->cp", densities), log_prior(peaks)
@@ -129,14 +130,19 @@ class Survey:
                 mass = patches.log_mass  # a plate fails with its worst part, so the prior alone is not enough
             if picks and not (mass > -np.inf).any():
                 break
-            picks.append(mass.argmax(axis=1))
-            masses.append(mass.max(axis=1))
+            picks.append((mass + np.where(patches.is_centred, 0, 2 * np.log(_MATTERS))).argmax(axis=1))
+            masses.append(mass[np.arange(len(mass)), picks[-1]])
             latest = densities[np.arange(len(mass)), picks[-1]]
             covered = np.where(masses[-1][:, None] > -np.inf, np.logaddexp(covered, latest), covered)
         # The masses are rough, so their square roots share out the draws.
-        shares = np.exp((np.stack(masses, axis=1) - np.nan_to_num(masses[0], neginf=0.0)[:, None]) / 2)
+        shares = np.exp((np.stack(masses, axis=1) - np.nan_to_num(np.max(masses, axis=0), neginf=0.0)[:, None]) / 2)
         shares = (1 - _PRIOR_SHARE) * shares / np.maximum(shares.sum(axis=1, keepdims=True), 1)
         return patches.take(np.stack(picks, axis=1)), np.column_stack([1 - shares.sum(axis=1), shares])
+
+    @property
+    def may_be_bent(self) -> bool:
+        """Whether it takes several patches, as a ridge that bends does."""
+        return bool(((self._mixture[1][:, 1:] > _SMALL_SHARE).sum(axis=1) > 2).any())
 
     def draw(self, count: int) -> np.ndarray:
         (patches, shares), rng = self._mixture, self.space.rng
