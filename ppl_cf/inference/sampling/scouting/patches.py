@@ -19,7 +19,7 @@ from ppl_cf.inference.solving.roots import Transect, cut_at_guards
 RUNS_PER_SLICE = 500  # roughly
 _REACH = 8.0  # of a slice, each way from its centre and from the prior's
 _FIRST_POINTS = 36
-_NEAR_PEAK = 2.0  # in log density, beyond the 1 for each dimension that a draw of the posterior may lie below it
+_NEAR_PEAK = 2.0  # in log likelihood, beyond the 1 for each dimension that a draw of the posterior may lose
 _BESIDE = 1e-8
 _COARSE = 0.02  # a cell is split while this share of the slice's area is in doubt there
 _CELLS_PER_ROUND, _MOST_ROUNDS = 8, 24
@@ -62,7 +62,7 @@ class Patches:
     peaks: np.ndarray  # the best point found
     log_likelihood: np.ndarray  # there
     log_mass: np.ndarray  # of the posterior, by that point's density and the slices' widths
-    is_centred: np.ndarray  # if not, most of its slices miss that point, so its shape and mass may be far off
+    is_centred: np.ndarray  # whether its centre fits about as well; if not, its shape and mass may be far off
 
     @classmethod
     @np.errstate(divide="ignore", invalid="ignore")
@@ -77,10 +77,9 @@ class Patches:
         density = _log_density(space, tries.reshape(space.cases, -1, space.dimension)).reshape(tries.shape[:3])
         peaks = np.take_along_axis(tries, density.argmax(axis=2)[..., None, None], axis=2)[:, :, 0]
         log_mass = density.max(axis=2) + (areas - heights.max(axis=-1)).sum(axis=-1)
-        is_centred = density[:, :, 0] > density.max(axis=2) - space.dimension - _NEAR_PEAK
-        return cls(
-            centres, axes, edges, log_shares, peaks, density.max(axis=2) - log_prior(peaks), log_mass, is_centred
-        )
+        at_peaks = density.max(axis=2) - log_prior(peaks)
+        is_centred = density[:, :, 0] - log_prior(centres) > at_peaks - space.dimension - _NEAR_PEAK
+        return cls(centres, axes, edges, log_shares, peaks, at_peaks, log_mass, is_centred)
 
     def take(self, picks: np.ndarray) -> "Patches":
         """Some patches of each case."""

@@ -117,8 +117,10 @@ class Survey:
 
     @cached_property
     def _mixture(self) -> tuple[Patches, np.ndarray]:
-        """The heaviest patches in different places, centred ones first; and the shares of the prior and of each of them."""
-        patches, peaks = self.patches, self.patches.peaks
+        """The heaviest patches in different places, centred ones first; and the shares of the prior and of each."""
+        patches = self.patches
+        # A patch through a rare region may peak in the bulk, so a centre that fits well stands for it.
+        peaks = np.where(patches.is_centred[..., None], patches.centres, patches.peaks)
         densities = np.stack([patches.log_density(patch, peaks) for patch in range(peaks.shape[1])], axis=1)
         own, covered = np.einsum("cpp->cp", densities), log_prior(peaks)
         picks: list[np.ndarray] = []
