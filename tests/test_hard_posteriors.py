@@ -14,8 +14,9 @@ from scipy import stats
 import ppl_cf as cf
 
 GENERATOR = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "hard_posteriors.py"))
-# Thin, bent ridges; values past 2^53; a rare branch in the middle of a list; a rare loss in an oblique tail.
-HARDEST = [2260, 2676, 4108, 4087, 4431, 4265, 4277]
+# Thin, bent ridges; values past 2^53; a rare branch in the middle of a list; a rare loss in an oblique tail;
+# a bump far from 0.
+HARDEST = [2260, 2676, 4108, 4087, 4431, 4265, 4277, 8311]
 GRID = np.linspace(-9, 9, 400_001)
 
 

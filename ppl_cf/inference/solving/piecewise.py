@@ -25,6 +25,8 @@ _POINTS_PER_BATCH = 2**22
 _USUAL_POINTS = 256  # for one equation
 _CELLS_PER_RUN = 2**23
 _NUDGE = 0.01  # of a noise
+_FINE_STEP = 1e-5  # of a noise
+_SLOPE_ULPS = 1e4  # a difference of this many units in the last place gives a slope to four digits
 _ROUNDING = 4  # units in the last place
 
 
@@ -177,13 +179,22 @@ class Search:
     @np.errstate(invalid="ignore")
     def _slopes(self, particles: Particles, solved: Arrays, points: list[np.ndarray]) -> np.ndarray:
         """The sum of the absolute slopes along the axes."""
-        step = self.problem.solving.scales[self.site].step
-        nudged = [
-            np.concatenate([z + sign * step * (axis == at) for axis in range(len(points)) for sign in (-1, 1)])
-            for at, z in enumerate(points)
-        ]
-        values = self._values(particles, solved, nudged).reshape(len(points), 2, *points[0].shape)
-        return np.abs(values[:, 1] - values[:, 0]).sum(axis=0) / (2 * step)
+        scale = self.problem.solving.scales[self.site]
+
+        def by_differences(step: np.ndarray | float) -> np.ndarray:
+            nudged = [
+                np.concatenate([z + sign * step * (axis == at) for axis in range(len(points)) for sign in (-1, 1)])
+                for at, z in enumerate(points)
+            ]
+            values = self._values(particles, solved, nudged).reshape(len(points), 2, *points[0].shape)
+            return np.abs(values[:, 1] - values[:, 0]).sum(axis=0) / (2 * step)
+
+        slopes = by_differences(scale.step)
+        if scale.step < _FINE_STEP:
+            return slopes
+        # Rounding forced a wide step, which may span a narrow bump. Where the slope is steep, a shorter one will do.
+        rounding = scale.eps * max(scale.size, scale.spread)
+        return by_differences(np.fmin(scale.step, _SLOPE_ULPS * rounding / np.maximum(slopes, scale.spread)))
 
     def _check_others_are_idle(
         self, particles: Particles, solved: Arrays, starts: list[np.ndarray], seen: np.ndarray
