@@ -1,5 +1,6 @@
 """Find a scale on which a continuous column is a simple function of its parents plus noise."""
 
+import math
 from dataclasses import replace
 from itertools import product
 
@@ -107,7 +108,7 @@ class _Trial:
         return curves @ curves.T - shared.T @ self.inverse @ shared
 
     def log_likelihood(self, slopes: np.ndarray, square: float) -> float:
-        return np.log(slopes).sum() - 0.5 * len(slopes) * np.log(2 * np.pi * np.e * max(square, 1e-300) / len(slopes))
+        return np.log(slopes).sum() - 0.5 * len(slopes) * np.log(2 * np.pi * math.e * max(square, 1e-300) / len(slopes))
 
     def best(self, warps: list[Warp]) -> tuple[Warp, float]:
         """A warp with two ends is the sum of two with one, so each of those is regressed only once."""
