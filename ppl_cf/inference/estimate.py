@@ -75,6 +75,11 @@ class Estimate:
             joint={label: array[groups] for label, array in self.joint.items()},
         )
 
+    def redone(self, groups: np.ndarray, again: "Estimate") -> "Estimate":
+        """With a new estimate in place of the old one for some groups."""
+        count = len(self.mean)
+        return merge([(np.arange(count), self), (groups, again)], count)
+
     def compact(self) -> "Estimate":
         """Summarise each group's distribution, for answers with many groups. The moments stay as they are."""
         if self.values.shape[1] <= _QUANTILE_POINTS:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl_cf.errors import ConvergenceError, Error, ModelError, QueryError, TooLargeError, UndeterminedError, listing
 from ppl_cf.inference.asking.rows import distinct_rows, rows_by_pattern
-from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge, merge_rows
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge_rows
 from ppl_cf.inference.evidence import Unsolved, undefined_target
 from ppl_cf.inference.exact.twin import is_determined
 from ppl_cf.inference.exact.twin_network import NoTables
@@ -115,7 +115,7 @@ def _answer_apart(task: Task, methods: list[Method], patterns: list[np.ndarray])
 
 def _run_in_turn(task: Task, methods: list[Method]) -> Estimate:
     """Each method takes the groups whose estimates have not yet passed their diagnostics."""
-    everyone = groups = np.arange(task.question.rows * task.structure.draw_count)
+    groups = np.arange(task.question.rows * task.structure.draw_count)
     result = None
     for method, plan in _plans(task, methods):
         if not (len(groups) or method.is_exact):
@@ -127,7 +127,7 @@ def _run_in_turn(task: Task, methods: list[Method]) -> Estimate:
             if task.request.method == "auto" and (method.is_exact or isinstance(error, Untaped)):
                 continue
             raise
-        result = latest if result is None else merge([(everyone, result), (groups, latest)], len(everyone))
+        result = latest if result is None else result.redone(groups, latest)
         groups = np.array(list(result.failures), dtype=int)
         if not len(groups) or plan.is_last_hope:
             break

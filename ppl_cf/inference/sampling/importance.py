@@ -6,7 +6,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ppl_cf.inference.convergence import ROUNDING
-from ppl_cf.inference.estimate import Estimate, merge, spread_and_error
+from ppl_cf.inference.estimate import Estimate, spread_and_error
 from ppl_cf.inference.sampling.budget import ENOUGH_ESS, MAX_POINTS, Budget
 from ppl_cf.inference.sampling.curvature import normal_proposals
 from ppl_cf.inference.sampling.noise_space import NoiseSpace
@@ -80,7 +80,7 @@ def _until_enough(budget: Budget, groups: np.ndarray, draws: int, bar: tqdm) -> 
             break
         draws = int(min(max(wanted[hopeful].max(), 2 * draws), most))
         again = budget.in_chunks(groups[failed[hopeful]], draws, weighting, bar)
-        estimate = merge([(np.arange(len(groups)), estimate), (failed[hopeful], again)], len(groups))
+        estimate = estimate.redone(failed[hopeful], again)
     return estimate
 
 
@@ -116,8 +116,8 @@ def _weigh_and_scout(space: NoiseSpace, draws: int, is_auto: bool, least_ess: fl
         second.per_group["log_evidence"] < estimate.per_group["log_evidence"][doubted] - _SELDOM * space.problem.parts
     )
     second = failing(second, has_lost, MISSED)
-    everyone, kept = np.arange(len(has_failed)), np.flatnonzero(is_lacking | has_failed[doubted])
-    return merge([(everyone, estimate), (doubted[kept], second.take(kept))], len(everyone))
+    kept = np.flatnonzero(is_lacking | has_failed[doubted])
+    return estimate.redone(doubted[kept], second.take(kept))
 
 
 def _harmless_share(estimate: Estimate) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_cf.inference.convergence import pareto_k
-from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate, merge
+from ppl_cf.inference.estimate import NO_DRAW_FITS, Estimate
 from ppl_cf.inference.sampling.noise_space import NoiseSpace, Outcomes, with_error
 from ppl_cf.inference.sampling.scouting.lines import LINES, Lines
 from ppl_cf.inference.sampling.scouting.rare_values import is_overlooked, scout_target
@@ -87,15 +87,14 @@ def along_lines(estimate: Estimate, survey: Survey, least_ess: float) -> Estimat
         return estimate
     is_lacking[list(second.failures)] = True
     mended = np.flatnonzero(~is_lacking)
-    everyone = np.arange(len(is_lacking))
-    return merge([(everyone, estimate), (mended, second.take(mended))], len(everyone)) if len(mended) else estimate
+    return estimate.redone(mended, second.take(mended)) if len(mended) else estimate
 
 
 def with_rare_values(estimate: Estimate, space: NoiseSpace, draws: int, least_ess: float) -> Estimate:
     """Draw again for the groups where scouts find a region that is too small for the draws, yet moves the mean."""
     second, overlooked = _rare_values(estimate, space, draws, least_ess)
-    everyone, lacking = np.arange(len(overlooked)), np.flatnonzero(overlooked)
-    return merge([(everyone, estimate), (lacking, second.take(lacking))], len(everyone)) if len(lacking) else estimate
+    lacking = np.flatnonzero(overlooked)
+    return estimate.redone(lacking, second.take(lacking)) if len(lacking) else estimate
 
 
 def checked_for_rare_values(estimate: Estimate, space: NoiseSpace) -> Estimate:
